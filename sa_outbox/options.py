@@ -1,0 +1,33 @@
+"""Checks for the durations and counts that users pass as options."""
+
+from datetime import timedelta
+from typing import TypeAlias
+
+from sa_outbox.errors import ConfigurationError
+
+Duration: TypeAlias = float | timedelta
+
+LONGEST = timedelta(days=36_500).total_seconds()
+
+
+def seconds(value: Duration, name: str, *, zero: bool = False) -> float:
+    """Return a duration in seconds, refusing what is not a positive one."""
+    amount = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(amount, bool) or not isinstance(amount, int | float):
+        raise ConfigurationError(f"{name} must be seconds or a timedelta, not {value!r}")
+    if not 0 <= amount <= LONGEST or (amount == 0 and not zero):
+        lowest = "zero or more" if zero else "more than zero"
+        raise ConfigurationError(f"{name} must be {lowest} and within 100 years, not {value!r}")
+    return float(amount)
+
+
+def count(value: int, name: str, *, most: int = 1_000_000_000) -> int:
+    """Return a whole number from 1 to `most`, refusing anything else."""
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+        raise ConfigurationError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+    return value
+
+
+def micros(duration: float) -> int:
+    """Convert seconds to the unit of every time in the database."""
+    return round(duration * 1_000_000)

@@ -1,0 +1,140 @@
+"""The outbox's tables as they are at the newest schema version.
+
+Every time is a count of microseconds since 1970 on the database's clock, so no time zone applies.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    MetaData,
+    SmallInteger,
+    Table,
+    false,
+    text,
+)
+
+if TYPE_CHECKING:
+    from sa_outbox.store.base import RelationalOutboxStore
+
+# A message's state. A negative one means that it waits for the throttle bucket with that id.
+READY = 0
+SUSPECT = 1  # outlived two leases, so it is delivered apart from other suspects
+LEASED = 2
+NEW = 3  # not yet checked for being a repeat
+DELAYED = 4
+PARKED = 5  # behind an earlier message of its ordering key
+DEAD = 6
+DONE = 7  # delivered and kept
+
+# Rows of the locks table, which transactions take in ascending order.
+STRIPES = 64
+DEDUPE_LOCK = 0
+TOPIC_LOCKS = 1
+STREAM_LOCKS = TOPIC_LOCKS + STRIPES
+LOCK_COUNT = STREAM_LOCKS + STRIPES
+
+
+class Tables:
+    """The tables of one outbox, in the column types of its store."""
+
+    def __init__(self, store: "RelationalOutboxStore") -> None:
+        self.metadata = MetaData(schema=store.schema)
+        prefix, name, blob = store.table_prefix, store.text_type(255), store.bytes_type()
+        zero = text("0")
+
+        def table(suffix: str, *items: Any) -> Table:
+            return Table(prefix + suffix, self.metadata, *items, **store.table_options)
+
+        def index(suffix: str, *columns: str, where: str | None = None) -> Index:
+            return Index(prefix + suffix, *columns, **(store.partial_index(where) if where else {}))
+
+        def key(column: str, type_: Any) -> Column[Any]:
+            return Column(column, type_, primary_key=True, autoincrement=False)
+
+        def created_at() -> Column[int]:
+            return Column("created_at", BigInteger, nullable=False, server_default=store.stamp())
+
+        self.queue_index = index("queue", "state", "topic", "fairness_key", "seq")
+        self.order_index = index("order", "order_hash", "seq", where="order_hash IS NOT NULL")
+        self.due_index = index("due", "state", "due_at", "seq", where="due_at IS NOT NULL")
+        # Leaving leased rows out spares every claim one index entry.
+        self.id_index = index("id", "id", where=f"state <> {LEASED}")
+        self.messages = table(
+            "messages",
+            Column("seq", store.serial_type(), primary_key=True),
+            Column("state", BigInteger, nullable=False),
+            created_at(),
+            # NEW: 0. DELAYED: when it is due. DEAD: when it died. DONE: when it is purged.
+            Column("due_at", BigInteger),
+            # Negated on a dead message that does not hold its key; NULL once it is DONE.
+            Column("order_hash", BigInteger),
+            Column("token", BigInteger),
+            Column("lease_until", BigInteger),
+            Column("attempts", Integer, nullable=False, server_default=zero),
+            Column("crashes", SmallInteger, nullable=False, server_default=zero),
+            Column("weight", SmallInteger, nullable=False),
+            Column("id", name, nullable=False),
+            Column("topic", name, nullable=False),
+            Column("fairness_key", name, nullable=False),  # empty for none
+            Column("error", store.text_type(2000)),
+            Column("envelope", blob),  # `Envelope` as JSON; NULL when all is default
+            Column("body", blob, nullable=False),
+            self.queue_index,
+            self.order_index,
+            self.due_index,
+            self.id_index,
+        )
+        self.locks = table("locks", key("id", Integer))
+        self.dedupe = table(
+            "dedupe",
+            key("digest", store.text_type(32)),
+            Column("seq", BigInteger, nullable=False),
+            Column("expires_at", BigInteger),  # NULL until that message is delivered
+            index("dedupe_seq", "seq"),
+            index("dedupe_expiry", "expires_at"),
+        )
+        self.buckets = table(
+            "buckets",
+            key("id", BigInteger),
+            Column("expires_at", BigInteger, nullable=False),
+            Column("throttle", name, nullable=False),
+            Column("label", name, nullable=False),
+            Column("grants", blob, nullable=False),  # JSON: [[expires_at, permits], ...]
+            index("buckets_expiry", "expires_at"),
+        )
+        self.topics = table(
+            "topics",
+            key("topic", name),
+            Column("paused", Boolean, nullable=False, server_default=false()),
+            Column("lease", BigInteger),
+            Column("duplicates", BigInteger, nullable=False, server_default=zero),
+        )
+        self.relays = table(
+            "relays",
+            key("id", name),
+            Column("seen_at", BigInteger, nullable=False),
+            Column("report", blob, nullable=False),  # `RelayReport` as JSON
+        )
+        self.inbox = table(
+            "inbox",
+            key("consumer", name),
+            key("message_id", name),
+            Column("nonce", BigInteger, nullable=False),  # tells an insert which rows are its own
+            created_at(),
+            index("inbox_age", "consumer", "created_at"),
+        )
+        self.api_keys = table(
+            "api_keys",
+            key("id", name),
+            Column("name", name, nullable=False),
+            Column("digest", name, nullable=False),
+            Column("grants", blob, nullable=False),
+            created_at(),
+            Column("expires_at", BigInteger),
+            Column("revoked_at", BigInteger),
+        )
