@@ -14,7 +14,9 @@ _PATTERN = re.compile(rf"({_SEGMENT}|\*\*?)(\.({_SEGMENT}|\*\*?))*")
 def check_topic(topic: str) -> str:
     """Return the topic, or raise if it is not one."""
     if not isinstance(topic, str):
-        raise InvalidMessage(f"a topic is a str such as 'orders.placed', not {type(topic).__name__}")
+        raise InvalidMessage(
+            f"a topic is a str such as 'orders.placed', not {type(topic).__name__}"
+        )
     if len(topic.encode(errors="replace")) > MAX_NAME_BYTES:
         raise InvalidMessage(f"topic {topic[:40]!r}... is over {MAX_NAME_BYTES} bytes: shorten it")
     if not _TOPIC.fullmatch(topic):

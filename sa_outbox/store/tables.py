@@ -34,8 +34,8 @@ DONE = 7  # delivered and kept
 # Rows of the locks table, which transactions take in ascending order.
 STRIPES = 64
 DEDUPE_LOCK = 0
-TOPIC_LOCKS = 1
-STREAM_LOCKS = TOPIC_LOCKS + STRIPES
+QUOTA_LOCKS = 1  # throttles and in-flight caps
+STREAM_LOCKS = QUOTA_LOCKS + STRIPES
 LOCK_COUNT = STREAM_LOCKS + STRIPES
 
 
@@ -47,8 +47,8 @@ class Tables:
         prefix, name, blob = store.table_prefix, store.text_type(255), store.bytes_type()
         zero = text("0")
 
-        def table(suffix: str, *items: Any) -> Table:
-            return Table(prefix + suffix, self.metadata, *items, **store.table_options)
+        def table(suffix: str, *items: Any, **options: Any) -> Table:
+            return Table(prefix + suffix, self.metadata, *items, **store.table_options, **options)
 
         def index(suffix: str, *columns: str, where: str | None = None) -> Index:
             return Index(prefix + suffix, *columns, **(store.partial_index(where) if where else {}))
@@ -57,7 +57,8 @@ class Tables:
             return Column(column, type_, primary_key=True, autoincrement=False)
 
         def created_at() -> Column[int]:
-            return Column("created_at", BigInteger, nullable=False, server_default=store.stamp())
+            now = text(f"({store.clock_sql})")
+            return Column("created_at", BigInteger, nullable=False, server_default=now)
 
         self.queue_index = index("queue", "state", "topic", "fairness_key", "seq")
         self.order_index = index("order", "order_hash", "seq", where="order_hash IS NOT NULL")
@@ -88,6 +89,7 @@ class Tables:
             self.order_index,
             self.due_index,
             self.id_index,
+            **store.serial_options,
         )
         self.locks = table("locks", key("id", Integer))
         self.dedupe = table(

@@ -1,0 +1,1 @@
+"""All of the outbox's SQL: synchronous, on a `Connection` that the caller supplies."""

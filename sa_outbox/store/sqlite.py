@@ -1,0 +1,141 @@
+"""The embedded store. SQLite has one writer, so its write lock stands in for row locks."""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from time import monotonic, sleep
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    Engine,
+    FromClause,
+    Integer,
+    String,
+    Table,
+    event,
+    false,
+    text,
+    tuple_,
+)
+from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.types import TypeEngine
+
+from sa_outbox.errors import ConfigurationError, SchemaError
+from sa_outbox.options import Duration, seconds
+from sa_outbox.store.base import Query, RelationalOutboxStore
+from sa_outbox.store.sqlite_lock import migration_lock
+
+
+class SQLiteStore(RelationalOutboxStore):
+    clock_sql = "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER) * 1000"
+    single_writer = True
+    serial_options: ClassVar[Mapping[str, Any]] = {"sqlite_autoincrement": True}
+
+    def text_type(self, length: int) -> TypeEngine[str]:
+        return String(length)
+
+    def serial_type(self) -> TypeEngine[int]:
+        return Integer()
+
+    def partial_index(self, where: str) -> Mapping[str, Any]:
+        return {"sqlite_where": text(where)}
+
+    def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
+        return query
+
+    def beyond(
+        self, columns: Sequence[ColumnElement[Any]], values: Sequence[ColumnElement[Any]]
+    ) -> ColumnElement[bool]:
+        return tuple_(*columns) > tuple_(*values)
+
+    def insert_missing(
+        self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]
+    ) -> None:
+        connection.execute(insert(table).on_conflict_do_nothing(), rows)
+
+    def migration_lock(self, connection: Connection) -> AbstractContextManager[None]:
+        return migration_lock(connection)
+
+    def is_transient(self, error: DBAPIError) -> bool:
+        return "is locked" in str(error.orig)
+
+    def is_missing_schema(self, error: DBAPIError) -> bool:
+        return any(hint in str(error.orig) for hint in ("no such table", "no column named"))
+
+    def check_server(self, connection: Connection) -> None:
+        if sqlite3.sqlite_version_info < (3, 32):
+            raise SchemaError(f"SQLite {sqlite3.sqlite_version} is too old: use 3.32 or later")
+
+    def isolate(self, connection: Connection) -> None:
+        """Every SQLite transaction is serializable."""
+
+    def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:
+        if _in_transaction(connection):
+            if writes:
+                connection.execute(self.tables.locks.delete().where(false()))
+        elif writes:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            # Past the events of `configure_sqlite`, which would take the write lock.
+            with closing(connection.connection.cursor()) as cursor:
+                cursor.execute("BEGIN")
+
+    def autocommits(self, connection: Connection) -> bool:
+        driver: Any = connection.connection.driver_connection
+        implicit = (
+            driver.isolation_level is not None and getattr(driver, "autocommit", 0) is not True
+        )
+        return not (implicit or driver.in_transaction)
+
+    def is_private(self, url: URL) -> bool:
+        return (
+            url.database in (None, "")
+            or ":memory:" in url.database
+            or "memory" in url.query.get("mode", "")
+        )
+
+
+def configure_sqlite(engine: Engine | AsyncEngine, *, busy_timeout: Duration = 30) -> None:
+    """Give an engine WAL, working savepoints, and transactions that wait for the write lock.
+
+    Call it before the engine's first use. Every transaction then starts with BEGIN IMMEDIATE, so
+    one that reads first cannot fail with "database is locked" when it comes to write.
+    """
+    target = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+    if target.dialect.name != "sqlite":
+        raise ConfigurationError(f"configure_sqlite is for SQLite, not {target.dialect.name}")
+    patience = seconds(busy_timeout, "busy_timeout")
+
+    @event.listens_for(target, "connect")
+    def use_wal(driver: Any, _record: object) -> None:
+        with closing(driver.cursor()) as cursor:
+            cursor.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
+            deadline = monotonic() + patience
+            while True:
+                try:
+                    cursor.execute("PRAGMA journal_mode = WAL")
+                    return
+                except sqlite3.OperationalError as error:
+                    # Two connections that switch at once do not wait for each other.
+                    if "is locked" not in str(error) or monotonic() > deadline:
+                        raise
+                    sleep(0.005)
+
+    # Not on the "begin" event: `enqueue` begins a transaction, and must do no I/O.
+    @event.listens_for(target, "before_cursor_execute")
+    def begin_immediate(connection: Connection, cursor: Any, statement: str, *_: object) -> None:
+        driver: Any = connection.connection.driver_connection
+        if driver.in_transaction or driver.isolation_level is None:
+            return
+        if not statement.lstrip().upper().startswith(("BEGIN", "PRAGMA", "VACUUM")):
+            cursor.execute("BEGIN IMMEDIATE")
+
+
+def _in_transaction(connection: Connection) -> bool:
+    driver: Any = connection.connection.driver_connection
+    return bool(driver.in_transaction)

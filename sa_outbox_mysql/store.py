@@ -1,0 +1,76 @@
+"""What MySQL and MariaDB do differently: binary text, index hints and session settings."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from sqlalchemy import Connection, Delete, FromClause, Index, Table, Update, text
+from sqlalchemy.dialects.mysql import dialect, insert
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.types import TypeEngine
+
+from sa_outbox.errors import SchemaError
+from sa_outbox.store.base import FROZEN_AFTER, Query, RelationalOutboxStore, Statement
+from sa_outbox_mysql.migration_lock import migration_lock
+from sa_outbox_mysql.types import Blob, ExactText
+
+
+class MySQLStore(RelationalOutboxStore):
+    clock_sql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+    # MariaDB turns an IN list of 1,000 values into a join, which locks rows in another order.
+    chunk_size = 999
+    table_options: ClassVar[Mapping[str, Any]] = {
+        "mysql_engine": "InnoDB",
+        "mariadb_engine": "InnoDB",
+    }
+
+    def text_type(self, length: int) -> TypeEngine[str]:
+        return ExactText(length)
+
+    def bytes_type(self) -> TypeEngine[bytes]:
+        return Blob()
+
+    def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
+        return query.with_for_update(skip_locked=skip)
+
+    def pinned(self, statement: Statement, table: FromClause, index: Index | None) -> Statement:
+        # A nearly empty table invites a full scan, which waits on every uncommitted insert.
+        hint = f"FORCE INDEX (`{index.name if index is not None else 'PRIMARY'}`)"
+        if isinstance(statement, Delete):
+            # Only the several-table form of DELETE takes a hint.
+            name = dialect().identifier_preparer.format_table(table)
+            return statement.prefix_with(text(name)).with_hint(hint, table)
+        if isinstance(statement, Update):
+            return statement.with_hint(hint, table)
+        return statement.with_hint(table, hint)
+
+    def insert_missing(
+        self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]
+    ) -> None:
+        # INSERT IGNORE would also swallow truncation, and its shared locks deadlock on upgrade.
+        key = next(iter(table.primary_key))
+        connection.execute(insert(table).on_duplicate_key_update({key.name: key}), rows)
+
+    def migration_lock(self, connection: Connection) -> AbstractContextManager[None]:
+        return migration_lock(connection)
+
+    def is_transient(self, error: DBAPIError) -> bool:
+        return _code(error) in (1205, 1213)
+
+    def is_missing_schema(self, error: DBAPIError) -> bool:
+        return _code(error) in (1049, 1054, 1146)
+
+    def check_server(self, connection: Connection) -> None:
+        mariadb = getattr(connection.dialect, "is_mariadb", False)
+        name, oldest = ("MariaDB", (10, 6)) if mariadb else ("MySQL", (8, 0, 13))
+        version = connection.dialect.server_version_info or ()
+        if version < oldest:
+            found, needed = (".".join(map(str, parts)) for parts in (version, oldest))
+            raise SchemaError(f"{name} {found} is too old: use {needed} or later")
+
+    def adopt(self, connection: Connection) -> None:
+        connection.exec_driver_sql(f"SET SESSION wait_timeout = {FROZEN_AFTER}")
+
+
+def _code(error: DBAPIError) -> object:
+    return error.orig.args[0] if error.orig is not None and error.orig.args else None

@@ -1,0 +1,150 @@
+"""What PostgreSQL does differently: arrays, lateral joins and a planner to keep on its indexes."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    FromClause,
+    Integer,
+    String,
+    Table,
+    Text,
+    any_,
+    bindparam,
+    func,
+    select,
+    text,
+    true,
+    tuple_,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, insert
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.types import TypeEngine
+
+from sa_outbox.errors import SchemaError
+from sa_outbox.store.base import (
+    FROZEN_AFTER,
+    Fetch,
+    Front,
+    Query,
+    RelationalOutboxStore,
+    Rows,
+    built_once,
+)
+from sa_outbox_postgres import hops
+from sa_outbox_postgres.migration_lock import migration_lock
+from sa_outbox_postgres.notifications import ListenNotify
+
+# Statistics of a queue are always stale: taken when it was empty, they favour a full scan.
+# All are local to the transaction, so none leaks through a pooler.
+_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+    "idle_in_transaction_session_timeout": f"{FROZEN_AFTER}s",
+}
+_DURABLE = "SELECT " + ", ".join(f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items())
+_HASTY = _DURABLE + ", set_config('synchronous_commit', 'off', true)"
+
+
+class PostgresStore(RelationalOutboxStore):
+    clock_sql = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)"
+    chunk_size = 10_000
+    fetches_per_claim = 250
+
+    def __init__(self, *, schema: str | None = None, table_prefix: str = "outbox_") -> None:
+        super().__init__(schema=schema, table_prefix=table_prefix)
+        self.notifications = ListenNotify(self.tables.messages.fullname)
+
+    def text_type(self, length: int) -> TypeEngine[str]:
+        return String(length, collation="C")
+
+    def partial_index(self, where: str) -> Mapping[str, Any]:
+        return {"postgresql_where": text(where)}
+
+    def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
+        return query.with_for_update(of=table, skip_locked=skip)
+
+    def among(self, column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
+        item = Text() if isinstance(column.type, String) else BigInteger()
+        return column == any_(bindparam(name, type_=_Array(item)))
+
+    def beyond(
+        self, columns: Sequence[ColumnElement[Any]], values: Sequence[ColumnElement[Any]]
+    ) -> ColumnElement[bool]:
+        return tuple_(*columns) > tuple_(*values)
+
+    def insert_missing(
+        self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]
+    ) -> None:
+        connection.execute(insert(table).on_conflict_do_nothing(), rows)
+
+    def migration_lock(self, connection: Connection) -> AbstractContextManager[None]:
+        return migration_lock(connection)
+
+    def is_transient(self, error: DBAPIError) -> bool:
+        return _sqlstate(error) in ("40001", "40P01", "55P03")
+
+    def is_missing_schema(self, error: DBAPIError) -> bool:
+        return _sqlstate(error) in ("42P01", "42703", "3F000")
+
+    def check_server(self, connection: Connection) -> None:
+        version = connection.dialect.server_version_info or ()
+        if version < (13,):
+            found = ".".join(map(str, version))
+            raise SchemaError(f"PostgreSQL {found} is too old: use 13 or later")
+
+    def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:
+        connection.exec_driver_sql(_DURABLE if durable else _HASTY).close()
+
+    def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
+        if len(fetches) <= 1:
+            return super().fetch_locked(connection, fetches)
+        arrays = dict(zip(Fetch._fields, map(list, zip(*fetches, strict=True)), strict=True))
+        found: list[list[Sequence[Any]]] = [[] for _ in fetches]
+        for row in connection.execute(self._lateral_fetch(), arrays).all():
+            found[row[0] - 1].append(row[1:])
+        return list(found)
+
+    def queues(self, connection: Connection, lowest: int, highest: int) -> list[Front]:
+        rows = connection.execute(hops.queues(self), {"lowest": lowest, "highest": highest})
+        return [Front(*row) for row in rows.all()]
+
+    def fronts(
+        self, connection: Connection, state: int, topic: str, after: str | None, limit: int
+    ) -> list[Front]:
+        values = {"state": state, "topic": topic, "after": after or "", "limit": limit}
+        rows = connection.execute(hops.fronts(self, after is None), values)
+        return [Front(*row) for row in rows.all()]
+
+    @built_once
+    def _lateral_fetch(self) -> Query:
+        types = (BigInteger(), Text(), Text(), BigInteger(), Integer())
+        arrays = [bindparam(n, type_=_Array(t)) for n, t in zip(Fetch._fields, types, strict=True)]
+        wanted = (
+            func.unnest(*(array.cast(array.type) for array in arrays))
+            .table_valued(*Fetch._fields, with_ordinality="position")
+            .render_derived("wanted")
+        )
+        *where, limit, position = wanted.c
+        rows = self.fetch_query(*where).limit(limit).correlate(wanted).lateral("fetched")
+        return select(position, rows).select_from(wanted.join(rows, true()))
+
+
+class _Array(ARRAY[Any]):
+    """An array of plain values, which need no pass over them in Python."""
+
+    cache_ok = True
+
+    def bind_processor(self, dialect: object) -> None:
+        return None
+
+
+def _sqlstate(error: DBAPIError) -> str | None:
+    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
