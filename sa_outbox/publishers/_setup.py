@@ -1,0 +1,61 @@
+"""Checks made when a publisher is imported or built."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import TypeAlias
+from urllib.parse import urlsplit
+
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.message import Message
+
+Name: TypeAlias = str | Callable[[Message], str] | None
+"""Where a message goes: a fixed name, a function of the message, or None for its topic."""
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Name the extra when an import inside the block fails."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This publisher needs {error.name}: install sa-outbox[{name}]", name=error.name
+        ) from error
+
+
+def checked_url(url: str, *schemes: str) -> str:
+    """Refuse a URL that cannot work, without repeating it: it may hold a password."""
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in schemes and (parts.hostname or parts.scheme == "unix"):
+            parts.port  # noqa: B018 (raises unless it is a number)
+            return parts.scheme + url.strip()[len(parts.scheme) :]
+    except (AttributeError, ValueError):
+        pass
+    forms = " or ".join(f"{scheme}://" for scheme in schemes)
+    raise ConfigurationError(
+        f"url must be a string that starts with {forms} and names a host; "
+        "percent-encode any punctuation in its password"
+    )
+
+
+def namer(name: Name, option: str) -> Callable[[Message], str]:
+    """Turn any form of `Name` into a function."""
+    if name is None:
+        return attrgetter("topic")
+    if isinstance(name, str) and name:
+        return lambda _: name
+    if not callable(name):
+        raise ConfigurationError(
+            f"{option} must be a name, a function of the message, or None for its topic, "
+            f"not {name!r}"
+        )
+
+    def checked(message: Message) -> str:
+        result = name(message)
+        if not isinstance(result, str):
+            raise TypeError(f"the {option} function returned {type(result).__name__}, not str")
+        return result
+
+    return checked

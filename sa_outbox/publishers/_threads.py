@@ -1,0 +1,38 @@
+"""A link for a client that blocks."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from sa_outbox.publishers._links import Item, Link, Result
+
+
+class ThreadLink(Link[Item]):
+    """Runs the client on a thread of its own, which busy handlers cannot take from it."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sa-outbox-publisher")
+        self._abandoned = False
+        """A thread cannot be cancelled, so `_send` checks this between its steps."""
+
+    @abstractmethod
+    def _open(self) -> None: ...
+
+    @abstractmethod
+    def _send(self, items: list[Item]) -> Sequence[Result]: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    async def open(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._open))
+
+    async def send(self, items: list[Item]) -> Sequence[Result]:
+        return await asyncio.wrap_future(self._thread.submit(self._send, items))
+
+    async def close(self) -> None:
+        self._abandoned = True
+        closed = self._thread.submit(self._close)
+        self._thread.shutdown(wait=False)
+        await asyncio.shield(asyncio.wrap_future(closed))

@@ -1,0 +1,131 @@
+"""Celery: a message becomes a task, sent by name."""
+
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.message import Message
+from sa_outbox.publishers._links import FULL_PAUSE, Link, LinkedPublisher, Result, outage
+from sa_outbox.publishers._setup import Name, extra, namer
+from sa_outbox.publishers._threads import ThreadLink
+from sa_outbox.signals import Reject, Unavailable
+
+with extra("celery"):
+    from amqp import MessageNacked, PreconditionFailed, spec  # type: ignore[import-untyped]
+    from celery import Celery  # type: ignore[import-untyped]
+    from kombu.exceptions import EncodeError
+
+__all__ = ["CeleryPublisher"]
+
+_Call: TypeAlias = dict[str, Any]
+
+# A thread cannot be cancelled, so every wait on the socket needs an end of its own.
+_TIMEOUT = 10
+_SOCKET_TIMEOUTS = dict.fromkeys(
+    ("read_timeout", "write_timeout", "socket_timeout", "socket_connect_timeout"), _TIMEOUT
+)
+
+
+class CeleryPublisher(LinkedPublisher[_Call]):
+    """Sends a task whose id is the message's. `options` go to `app.send_task`.
+
+    A JSON object becomes the keyword arguments, an array the positional ones, and any other
+    payload the only argument.
+    """
+
+    _destination = "Celery"
+    # Celery's client waits for each confirmation, so the overlap comes from more connections.
+    batch_size = 25
+    concurrency = 8
+
+    def __init__(self, app: Celery, *, task: Name = None, **options: Any) -> None:
+        super().__init__()
+        if not isinstance(app, Celery):
+            raise ConfigurationError(
+                f"app must be a Celery application, as in Celery(broker=url), "
+                f"not {type(app).__name__}"
+            )
+        self._app, self._options = app, options
+        # A task is callable too, but calling it would run it here.
+        self._task = namer(getattr(task, "name", task), "task")
+        self._reserved: set[str] = set()
+
+    def _link(self) -> Link[_Call]:
+        return _Connection(self._app)
+
+    def _encode(self, message: Message) -> _Call:
+        # Celery keeps the task's name and id among the headers, where a message's could hide them.
+        self._reserved = self._reserved or {
+            "compression",
+            *self._app.amqp.as_task_v2("id", "name").headers,
+        }
+        headers = {k: v for k, v in message.headers.items() if k not in self._reserved}
+        call = self._options | {
+            "name": self._task(message),
+            "task_id": message.id,
+            "headers": headers | self._options.get("headers", {}),
+        }
+        if isinstance(message.payload, dict):
+            return call | {"kwargs": message.payload}
+        if isinstance(message.payload, list):
+            return call | {"args": message.payload}
+        return call | {"args": [message.payload]}
+
+
+class _Connection(ThreadLink[_Call]):
+    def __init__(self, app: Celery) -> None:
+        super().__init__()
+        self._app = app
+        self._broken = False
+
+    @property
+    def alive(self) -> bool:
+        return not self._broken
+
+    def _open(self) -> None:
+        configured = self._app.conf.broker_transport_options
+        self._connection = self._app.connection_for_write(
+            heartbeat=0,  # nothing would send them between batches
+            transport_options={**_SOCKET_TIMEOUTS, **configured, "confirm_publish": True},
+        )
+        # One try for each broker that the application lists.
+        others = max(len(self._connection.alt) - 1, 0)
+        self._connection.ensure_connection(max_retries=others, interval_start=0, interval_step=0)
+        self._producer = self._app.amqp.Producer(self._connection.channel(), auto_declare=False)
+        self._broken = False
+
+    def _close(self) -> None:
+        with suppress(Exception):
+            self._connection.collect() if self._broken else self._connection.release()
+
+    def _send(self, items: list[_Call]) -> list[Result]:
+        results: list[Result] = []
+        for call in items:
+            if self._abandoned:
+                break
+            try:
+                results.append(self._send_task(call))
+            except Exception as error:
+                self._broken = True
+                results += [outage("Celery", error)] * (len(items) - len(results))
+                break
+        return results
+
+    def _send_task(self, call: _Call) -> Result:
+        if self._broken:
+            self._close()
+            self._open()
+        ours = {"retry": False, "mandatory": True, "timeout": _TIMEOUT, "confirm_timeout": _TIMEOUT}
+        try:
+            self._app.send_task(producer=self._producer, **call | ours)
+        except EncodeError:
+            return Reject("Celery: the application's serializer cannot encode the payload")
+        except Exception as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, MessageNacked):
+                return Unavailable("Celery: the queue is full or failing", retry_after=FULL_PAUSE)
+            if isinstance(cause, PreconditionFailed) and cause.method_sig == spec.Basic.Publish:
+                self._broken = True
+                return Reject(f"Celery: {cause}")
+            raise
+        return None

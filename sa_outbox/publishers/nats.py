@@ -1,0 +1,188 @@
+"""NATS JetStream, with an acknowledgement for each message."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.message import Message
+from sa_outbox.publishers._headers import Headers, escaped
+from sa_outbox.publishers._links import FULL_PAUSE, Link, LinkedPublisher, Result, outage
+from sa_outbox.publishers._setup import Name, checked_url, extra, namer
+from sa_outbox.signals import Reject, Unavailable
+
+with extra("nats"):
+    from nats.aio.client import Client
+    from nats.aio.msg import Msg
+    from nats.errors import NoServersError
+
+__all__ = ["NatsPublisher"]
+
+_ACK_TIMEOUT = 5.0
+_STORE_FAILED = 10077  # how a stream at its limits answers
+# The server hangs up on a line over 4 KiB, and stores a wildcard where no filter can single it out.
+_SUBJECT = re.compile(r"(?!(.*\.)?[*>](\.|$))[^\s.]+(\.[^\s.]+)*")
+_SUBJECT_LENGTH = 1000
+
+
+class _Publication(NamedTuple):
+    subject: str
+    body: bytes
+    headers: dict[str, str]
+
+
+class _Refusal(msgspec.Struct):
+    code: int = 0
+    err_code: int = 0
+    description: str = ""
+
+
+class _Ack(msgspec.Struct):
+    stream: str = ""
+    seq: int = 0
+    error: _Refusal | None = None
+
+
+_decode_ack = msgspec.json.Decoder(_Ack).decode
+
+
+class NatsPublisher(LinkedPublisher[_Publication]):
+    """Publishes to existing streams, which drop repeats by id. `options` go to `nats.connect`."""
+
+    _destination = "NATS"
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        *,
+        subject: Name = None,
+        cloudevents_source: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        urls = url.split(",") if isinstance(url, str) else url or [""]
+        servers = [checked_url(each, "nats", "tls", "ws", "wss") for each in urls]
+        self._options = {"servers": servers, **options}
+        self._subject = namer(subject, "subject")
+        if isinstance(subject, str) and not _SUBJECT.fullmatch(subject):
+            raise ConfigurationError(f"subject must have no space or wildcard, not {subject!r}")
+        self._headers = Headers(cloudevents_source, lines=True)
+
+    def _link(self) -> Link[_Publication]:
+        return _Connection(self._options)
+
+    def _encode(self, message: Message) -> _Publication:
+        subject = self._subject(message)
+        if len(subject) > _SUBJECT_LENGTH or not _SUBJECT.fullmatch(subject):
+            raise Reject(f"{subject[:80]!r} is not a NATS subject: it must be short and literal")
+        own = {
+            "Nats-Msg-Id": escaped(message.id),
+            "Content-Type": message.content_type,
+            "Message-Topic": escaped(message.topic),
+        }
+        return _Publication(subject, message.body, self._headers.of(message, own))
+
+
+class _Connection(Link[_Publication]):
+    """Counts acknowledgements on one inbox, which spares a future and a timer for each message."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._client = Client()
+        self._error: Exception | None = None
+        self._waiting: dict[str, int] = {}
+        self._results: list[Result] = []
+        self._finished = asyncio.Event()
+        self._abandoned = False
+
+    @property
+    def alive(self) -> bool:
+        return self._client.is_connected and not self._abandoned
+
+    async def open(self) -> None:
+        # The relay does the retrying. With a `pending_size`, the client would wait for a frozen
+        # server in a place where it swallows cancellation.
+        ours: dict[str, Any] = {
+            "allow_reconnect": False,
+            "max_reconnect_attempts": 1,
+            "reconnect_time_wait": 0,
+            "pending_size": 0,
+            "error_cb": self._on_error,
+            "closed_cb": self._on_close,
+        }
+        try:
+            await self._client.connect(**self._options | ours)
+        except NoServersError as error:
+            raise self._error or error from None
+        self._inbox = self._client.new_inbox()
+        await self._client.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def send(self, items: list[_Publication]) -> list[Result]:
+        self._results, self._error = [None] * len(items), None
+        for index, item in enumerate(items):
+            if _exceeds(item, self._client.max_payload):
+                self._results[index] = Reject(
+                    f"NATS takes up to {self._client.max_payload:,} bytes of body and headers"
+                )
+                continue
+            reply = f"{self._inbox}.{index}"
+            self._waiting[reply] = index
+            await self._client.publish(item.subject, item.body, reply, item.headers)
+        await self._wait_while_acks_arrive()
+        for index in self._waiting.values():
+            self._abandoned = True  # a late answer would be taken for one to the next batch
+            error = self._error or self._client.last_error or TimeoutError("no acknowledgement")
+            self._results[index] = outage("NATS", error)
+        self._waiting.clear()
+        return self._results
+
+    async def _wait_while_acks_arrive(self) -> None:
+        # A forbidden subject, or one that only a plain subscriber hears, is never answered.
+        while (before := len(self._waiting)) and self._client.is_connected:
+            self._finished.clear()
+            try:
+                async with asyncio.timeout(_ACK_TIMEOUT):
+                    await self._finished.wait()
+            except TimeoutError:
+                if len(self._waiting) == before:
+                    return
+
+    async def _on_reply(self, reply: Msg) -> None:
+        index = self._waiting.pop(reply.subject, None)
+        if index is not None:
+            self._results[index] = _result(reply.data)
+            if not self._waiting:
+                self._finished.set()
+
+    async def _on_error(self, error: Exception) -> None:
+        self._error = error
+
+    async def _on_close(self) -> None:
+        self._finished.set()
+
+
+def _exceeds(item: _Publication, limit: int) -> bool:
+    """The client counts only the body, but the server counts headers too, and hangs up."""
+    lines = "".join([*item.headers, *item.headers.values()]).encode()
+    framing = len("NATS/1.0\r\n\r\n") + len(": \r\n") * len(item.headers)
+    return len(item.body) + len(lines) + framing > limit
+
+
+def _result(reply: bytes) -> Result:
+    try:
+        ack = _decode_ack(reply)
+    except msgspec.DecodeError:
+        ack = _Ack()
+    if ack.error is None:
+        return None if ack.stream and ack.seq else Unavailable("NATS: no stream has this subject")
+    reason = f"NATS: {ack.error.description}"
+    if ack.error.code == 400:
+        return Reject(reason)
+    full = ack.error.err_code == _STORE_FAILED or ack.error.code == 429
+    return Unavailable(reason, retry_after=FULL_PAUSE if full else None)

@@ -1,0 +1,104 @@
+"""Redis Streams."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sa_outbox.message import Message
+from sa_outbox.options import count
+from sa_outbox.publishers._links import Link, LinkedPublisher, Result, held_back
+from sa_outbox.publishers._setup import Name, checked_url, extra, namer
+from sa_outbox.signals import Unavailable
+
+with extra("redis"):
+    from redis.asyncio import Redis
+    from redis.asyncio.retry import Retry
+    from redis.backoff import NoBackoff
+
+__all__ = ["RedisPublisher"]
+
+# Unlike a pipeline or MULTI, a script can skip the rest of a key's run once one entry fails.
+# ARGV: the entries as JSON, the length to trim to or 0, then the bodies.
+# Returns the position and the error of each failure; a skipped entry has an empty error.
+_APPEND = """
+local failures, stopped = {}, {}
+for i, entry in ipairs(cjson.decode(ARGV[1])) do
+  local stream, run, fields = KEYS[entry[1]], entry[2], entry[3]
+  local problem = stopped[run]
+  if not problem then
+    local reply = redis.pcall('XADD', stream, '*', 'body', ARGV[i + 2], unpack(fields))
+    problem = type(reply) == 'table' and reply.err
+  end
+  if problem then
+    failures[#failures + 1] = {i, problem}
+    if run ~= '' then stopped[run] = '' end
+  end
+end
+if ARGV[2] ~= '0' then
+  for _, stream in ipairs(KEYS) do redis.pcall('XTRIM', stream, 'MAXLEN', '~', ARGV[2]) end
+end
+return failures
+"""
+
+
+class _Entry(NamedTuple):
+    stream: str
+    run: str
+    fields: tuple[str, ...]
+    body: bytes
+
+
+class RedisPublisher(LinkedPublisher[_Entry]):
+    """Appends to streams. `options` go to `redis.asyncio.Redis.from_url`.
+
+    Only with `maxlen` is a stream trimmed, to about that length, read or not.
+    """
+
+    _destination = "Redis"
+    runs = True
+
+    def __init__(
+        self, url: str, *, stream: Name = None, maxlen: int | None = None, **options: Any
+    ) -> None:
+        super().__init__()
+        self._options = {"url": checked_url(url, "redis", "rediss", "unix"), **options}
+        self._stream = namer(stream, "stream")
+        self._maxlen = 0 if maxlen is None else count(maxlen, "maxlen")
+
+    def _link(self) -> Link[_Entry]:
+        return _Connection(self._options, self._maxlen)
+
+    def _encode(self, message: Message) -> _Entry:
+        fields: tuple[str, ...]
+        fields = ("id", message.id, "topic", message.topic, "content-type", message.content_type)
+        if message.headers:
+            fields += ("headers", msgspec.json.encode(message.headers).decode())
+        run = "" if message.ordering_key is None else f"{message.stream}\n{message.ordering_key}"
+        return _Entry(self._stream(message), run, fields, message.body)
+
+
+class _Connection(Link[_Entry]):
+    def __init__(self, options: dict[str, Any], maxlen: int) -> None:
+        self._options, self._maxlen = options, maxlen
+
+    async def open(self) -> None:
+        # The client's own retries would append a batch again behind the relay's back.
+        ours: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "decode_responses": True}
+        self._client = Redis.from_url(**self._options | ours)
+        self._append = self._client.register_script(_APPEND)
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def send(self, items: list[_Entry]) -> list[Result]:
+        streams: dict[str, int] = {}
+        entries = [
+            (streams.setdefault(item.stream, len(streams) + 1), item.run, item.fields)
+            for item in items
+        ]
+        arguments: list[bytes | int] = [msgspec.json.encode(entries), self._maxlen]
+        arguments += [item.body for item in items]
+        results: list[Result] = [None] * len(items)
+        for position, error in await self._append(list(streams), arguments):
+            results[position - 1] = Unavailable(f"Redis: {error}") if error else held_back()
+        return results

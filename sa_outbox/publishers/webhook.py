@@ -1,0 +1,172 @@
+"""HTTP webhooks, signed as the Standard Webhooks specification describes."""
+
+import asyncio
+import base64
+import hmac
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from ssl import SSLContext
+from typing import Any, NamedTuple
+
+from sa_outbox.errors import ConfigurationError, OutboxError
+from sa_outbox.message import Message
+from sa_outbox.options import Duration, seconds
+from sa_outbox.publishers._headers import Headers, escaped
+from sa_outbox.publishers._links import Link, LinkedPublisher, Result
+from sa_outbox.publishers._setup import checked_url, extra
+from sa_outbox.signals import Reject, Unavailable
+
+with extra("webhooks"):
+    import aiohttp
+
+__all__ = ["WebhookPublisher"]
+
+_REFUSALS = {400, 413, 415, 422}
+_OUTAGES = {401, 403, 404, 405, 407, 408, 410}
+_DEFAULT_PAUSE = 5.0
+_SHORTEST_PAUSE = 0.1  # or "Retry-After: 0" would be answered with a busy loop
+_RESPONSE_BYTES = 65_536
+# These steer the request itself, so a message may not set them.
+_TRANSPORT_HEADERS = {
+    *("connection", "content-length", "expect", "host", "keep-alive", "proxy-authorization"),
+    *("te", "trailer", "transfer-encoding", "upgrade", "webhook-signature"),
+}
+
+
+class _Request(NamedTuple):
+    body: bytes
+    headers: dict[str, str]
+
+
+class WebhookPublisher(LinkedPublisher[_Request]):
+    """POSTs each message to `url`; any 2xx answer confirms it.
+
+    `secret` is a `whsec_...` key, several while one is being rotated, or None for no signature.
+    """
+
+    _destination = "webhook"
+    batch_size = 1
+    concurrency = 16
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        secret: str | Sequence[str] | None,
+        headers: Mapping[str, str] | None = None,
+        timeout: Duration = 15,
+        max_retry_after: Duration = 300,
+        proxy: str | None = None,
+        ssl: SSLContext | None = None,
+        cloudevents_source: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._keys = _signing_keys(secret)
+        self._fixed = dict(headers or {})
+        if not all(isinstance(v, str) and v.isprintable() for v in self._fixed.values()):
+            raise ConfigurationError("Each value in headers must be a string of one line")
+        self._headers = Headers(cloudevents_source, lines=True)
+        self._longest_pause = seconds(max_retry_after, "max_retry_after")
+        self._options = {
+            "url": checked_url(url, "https", "http"),
+            "timeout": aiohttp.ClientTimeout(total=seconds(timeout, "timeout")),
+            "proxy": proxy,
+            "ssl": ssl or True,
+            "allow_redirects": False,
+        }
+
+    def _link(self) -> Link[_Request]:
+        return _Session(self._options, self._longest_pause)
+
+    def _encode(self, message: Message) -> _Request:
+        message_id, now = escaped(message.id), str(int(time.time()))
+        own = self._fixed | {
+            "content-type": message.content_type,
+            "message-topic": escaped(message.topic),
+            "webhook-id": message_id,
+            "webhook-timestamp": now,
+        }
+        merged = self._headers.of(message, own)
+        headers = {
+            k: v for k, v in merged.items() if k.lower() not in _TRANSPORT_HEADERS or k in own
+        }
+        if self._keys:
+            signed = f"{message_id}.{now}.".encode() + message.body
+            digests = (base64.b64encode(hmac.digest(key, signed, "sha256")) for key in self._keys)
+            headers["webhook-signature"] = " ".join(f"v1,{digest.decode()}" for digest in digests)
+        return _Request(message.body, headers)
+
+
+class _Session(Link[_Request]):
+    def __init__(self, options: dict[str, Any], longest_pause: float) -> None:
+        self._options, self._longest_pause = options, longest_pause
+
+    async def open(self) -> None:
+        self._session = aiohttp.ClientSession(
+            cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def send(self, items: list[_Request]) -> list[Result]:
+        return await asyncio.gather(*map(self._post, items))
+
+    async def _post(self, item: _Request) -> Result:
+        # The client's errors quote the URL, which may be a credential, so few are passed on.
+        try:
+            response = await self._session.post(
+                data=item.body, headers=item.headers, **self._options
+            )
+        except aiohttp.ClientConnectorError as error:
+            return Unavailable(f"webhook: {error}")
+        except (aiohttp.ClientError, OSError) as error:
+            return Unavailable(f"webhook: {type(error).__name__}")
+        async with response:
+            # Reading a short answer to its end keeps the connection for the next request.
+            with suppress(aiohttp.ClientError, OSError, EOFError):
+                await response.content.readexactly(_RESPONSE_BYTES)
+        return self._result(response.status, response.headers.get("Retry-After"))
+
+    def _result(self, status: int, retry_after: str | None) -> Result:
+        reason = f"webhook: HTTP {status}"
+        if 200 <= status < 300:
+            return None
+        if 300 <= status < 400:
+            return Unavailable(f"{reason}; redirects are not followed, so give the final URL")
+        if status == 429 or (status == 503 and retry_after):
+            pause = min(max(_pause(retry_after or ""), _SHORTEST_PAUSE), self._longest_pause)
+            return Unavailable(reason, retry_after=pause)
+        if status in _OUTAGES or status >= 500:
+            return Unavailable(reason)
+        return Reject(reason) if status in _REFUSALS else OutboxError(reason)
+
+
+def _pause(retry_after: str) -> float:
+    """Read a Retry-After header, which holds seconds or a date."""
+    with suppress(ValueError):
+        if not math.isnan(pause := float(retry_after)):
+            return pause
+    with suppress(ValueError, OverflowError):
+        when = parsedate_to_datetime(retry_after)
+        return when.replace(tzinfo=when.tzinfo or UTC).timestamp() - time.time()
+    return _DEFAULT_PAUSE
+
+
+def _signing_keys(secret: str | Sequence[str] | None) -> list[bytes]:
+    if secret is None:
+        return []
+    with suppress(ValueError, TypeError, AttributeError):
+        texts = [secret] if isinstance(secret, str) else secret
+        bare = [text.strip().removeprefix("whsec_").rstrip("=") for text in texts]
+        keys = [base64.b64decode(text + "=" * (-len(text) % 4), validate=True) for text in bare]
+        if keys and all(len(key) >= 16 for key in keys):
+            return keys
+    raise ConfigurationError(
+        "secret must be 'whsec_' and the base64 of 16 or more random bytes "
+        "(openssl rand -base64 32), a list of those, or None to send no signature"
+    )
