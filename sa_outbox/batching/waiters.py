@@ -6,7 +6,7 @@ waiter. A thread's waiter blocks instead of suspending, so `run_blocking` needs 
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -69,21 +69,27 @@ class ThreadWaiter:
 Waiter: TypeAlias = TaskWaiter | ThreadWaiter
 
 
-def wake(waiters: Iterable[Waiter]) -> None:
-    """Wake each waiter once, interrupting another thread's event loop once for all its tasks."""
-    here = threading.get_ident()
-    elsewhere: dict[asyncio.AbstractEventLoop, list[TaskWaiter]] = {}
+def wake(waiters: Sequence[Waiter]) -> None:
+    """Wake each waiter once.
+
+    Tasks are woken by one callback to their loop, so a worker can start its next batch first.
+    """
+    tasks: dict[asyncio.AbstractEventLoop, list[TaskWaiter]] = {}
     for waiter in waiters:
-        if waiter.woken:
-            continue
-        waiter.woken = True
-        if isinstance(waiter, TaskWaiter) and waiter.thread != here:
-            elsewhere.setdefault(waiter.loop, []).append(waiter)
-        else:
-            waiter.release()
-    for loop, tasks in elsewhere.items():
+        if not waiter.woken:
+            waiter.woken = True
+            if isinstance(waiter, TaskWaiter):
+                tasks.setdefault(waiter.loop, []).append(waiter)
+            else:
+                waiter.release()
+    for loop, group in tasks.items():
         with suppress(RuntimeError):  # The loop has closed, and its tasks went with it.
-            loop.call_soon_threadsafe(_release, tasks)
+            if group[0].thread != threading.get_ident():
+                loop.call_soon_threadsafe(_release, group)
+            elif len(group) > 1:
+                loop.call_soon(_release, group)
+            else:
+                group[0].release()
 
 
 def _release(waiters: list[TaskWaiter]) -> None:
