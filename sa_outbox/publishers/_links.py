@@ -93,18 +93,21 @@ class LinkedPublisher(Publisher, Generic[Item]):
             self._discard(self._idle.pop())
         fresh = not self._idle
         link = self._link() if fresh else self._idle.pop()
+        sound = False
         try:
             if fresh:
                 await link.open()
             results = await link.send(items)
-        except BaseException as error:
-            # What broke or froze this link has probably done the same to the idle ones.
-            self._discard(link)
-            self._discard_idle()
-            if isinstance(error, Exception) and not isinstance(error, Unavailable):
-                raise outage(self._destination, error) from error
+            sound = link.alive
+        except Unavailable:
             raise
-        self._idle.append(link)
+        except Exception as error:
+            raise outage(self._destination, error) from error
+        finally:
+            self._idle.append(link)
+            if not sound:
+                # What broke or froze this link has probably done the same to the idle ones.
+                self._discard_idle()
         return results
 
     def _discard_idle(self) -> None:

@@ -40,11 +40,11 @@ def checked_url(url: str, *schemes: str) -> str:
     )
 
 
-def namer(name: Name, option: str) -> Callable[[Message], str]:
+def namer(name: Name, option: str, *, empty: bool = False) -> Callable[[Message], str]:
     """Turn any form of `Name` into a function."""
     if name is None:
         return attrgetter("topic")
-    if isinstance(name, str) and name:
+    if isinstance(name, str) and (name or empty):
         return lambda _: name
     if not callable(name):
         raise ConfigurationError(

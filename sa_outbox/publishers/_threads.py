@@ -15,6 +15,11 @@ class ThreadLink(Link[Item]):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="sa-outbox-publisher")
         self._abandoned = False
         """A thread cannot be cancelled, so `_send` checks this between its steps."""
+        self._broken = False
+
+    @property
+    def alive(self) -> bool:
+        return not self._broken
 
     @abstractmethod
     def _open(self) -> None: ...

@@ -11,7 +11,7 @@ from sa_outbox.publishers._threads import ThreadLink
 from sa_outbox.signals import Reject, Unavailable
 
 with extra("celery"):
-    from amqp import MessageNacked, PreconditionFailed, spec  # type: ignore[import-untyped]
+    from amqp import exceptions, spec  # type: ignore[import-untyped]
     from celery import Celery  # type: ignore[import-untyped]
     from kombu.exceptions import EncodeError
 
@@ -76,11 +76,6 @@ class _Connection(ThreadLink[_Call]):
     def __init__(self, app: Celery) -> None:
         super().__init__()
         self._app = app
-        self._broken = False
-
-    @property
-    def alive(self) -> bool:
-        return not self._broken
 
     def _open(self) -> None:
         configured = self._app.conf.broker_transport_options
@@ -96,7 +91,10 @@ class _Connection(ThreadLink[_Call]):
 
     def _close(self) -> None:
         with suppress(Exception):
-            self._connection.collect() if self._broken else self._connection.release()
+            if self._broken:
+                self._connection.collect()  # without a goodbye, which may never be answered
+            else:
+                self._connection.release()
 
     def _send(self, items: list[_Call]) -> list[Result]:
         results: list[Result] = []
@@ -122,9 +120,12 @@ class _Connection(ThreadLink[_Call]):
             return Reject("Celery: the application's serializer cannot encode the payload")
         except Exception as error:
             cause = error.__cause__ or error
-            if isinstance(cause, MessageNacked):
+            if isinstance(cause, exceptions.MessageNacked):
                 return Unavailable("Celery: the queue is full or failing", retry_after=FULL_PAUSE)
-            if isinstance(cause, PreconditionFailed) and cause.method_sig == spec.Basic.Publish:
+            if (
+                isinstance(cause, exceptions.PreconditionFailed)
+                and cause.method_sig == spec.Basic.Publish
+            ):
                 self._broken = True
                 return Reject(f"Celery: {cause}")
             raise

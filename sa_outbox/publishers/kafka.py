@@ -20,7 +20,9 @@ __all__ = ["KafkaPublisher"]
 
 _DEFAULTS = {
     "partitioner": "murmur2_random",  # the Java client's, so equal keys meet in one partition
-    "delivery.timeout.ms": 10_000,  # a missing topic fails alone, before the batch times out
+    # A partition without a leader, or a missing topic, fails alone before the batch times out.
+    "delivery.timeout.ms": 10_000,
+    "topic.metadata.propagation.max.ms": 2_000,
     "logger": logging.getLogger(__name__),
 }
 _GUARANTEES = {
@@ -98,13 +100,9 @@ class _Producer(ThreadLink[_Record]):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         self._config = config
-        self._errors: list[KafkaError] = []
-
-    @property
-    def alive(self) -> bool:
-        return not any(error.fatal() for error in self._errors)
 
     def _open(self) -> None:
+        self._errors: list[KafkaError] = []
         self._producer = Producer(self._config | {"error_cb": self._errors.append})
 
     def _close(self) -> None:
@@ -114,14 +112,22 @@ class _Producer(ThreadLink[_Record]):
 
     def _send(self, items: list[_Record]) -> list[Result]:
         self._producer.poll(0)
-        self._errors[:] = [error for error in self._errors if error.fatal()]  # the rest are stale
+        if self._is_down():  # while idle, and the client would not say so a second time
+            self._close()
+            self._open()
+        self._errors.clear()
         results = self._produce(items)
         if len(items) > 1:
             # A broker refuses a whole record batch for one record, so each is tried again alone.
             for index, result in enumerate(results):
                 if isinstance(result, Reject):
                     [results[index]] = self._produce([items[index]])
+        # A producer remembers a forbidden or missing topic long after that is put right.
+        self._broken = any(isinstance(result, Unavailable) for result in results)
         return results
+
+    def _is_down(self) -> bool:
+        return any(error.code() in _OUTAGES or error.fatal() for error in self._errors)
 
     def _produce(self, items: list[_Record]) -> list[Result]:
         results: list[Result] = [Unavailable("Kafka: no acknowledgement")] * len(items)
@@ -141,7 +147,7 @@ class _Producer(ThreadLink[_Record]):
             except KafkaException as error:
                 report(index, error.args[0])
         while self._producer.flush(0.05):
-            if self._abandoned or any(e.code() in _OUTAGES or e.fatal() for e in self._errors):
+            if self._abandoned or self._is_down():
                 reasons = dict.fromkeys(error.str() for error in self._errors[-2:])
                 raise Unavailable(f"Kafka: {'; '.join(reasons)}")
         return results

@@ -53,7 +53,7 @@ class RabbitMQPublisher(LinkedPublisher[_Publication]):
             ) from None
         self._options = {"url": checked_url(url, "amqp", "amqps"), **options}
         self._exchange, self._mandatory = exchange, mandatory
-        self._routing_key = namer(routing_key, "routing_key")
+        self._routing_key = namer(routing_key, "routing_key", empty=True)
         self._headers = Headers(cloudevents_source)
 
     def _link(self) -> Link[_Publication]:
