@@ -13,6 +13,9 @@ from sa_outbox.signals import Reject, Unavailable
 with extra("rabbitmq"):
     import aio_pika
     from aiormq import Channel, exceptions, spec
+    from aiormq.abc import ChannelFrame
+    from pamqp.body import ContentBody
+    from pamqp.header import ContentHeader
 
 __all__ = ["RabbitMQPublisher"]
 
@@ -33,6 +36,7 @@ class RabbitMQPublisher(LinkedPublisher[_Publication]):
     """
 
     _destination = "RabbitMQ"
+    concurrency = 2
 
     def __init__(
         self,
@@ -103,7 +107,7 @@ class _Channel(Link[_Publication]):
         # The client matches a returned message by its id, so equal ids cannot be in flight at once.
         if len({item.properties.message_id for item in items}) < len(items):
             return [await self._send_alone(item) for item in items]
-        answers = await asyncio.gather(*map(self._publish, items), return_exceptions=True)
+        answers = await self._publish(items)
         # RabbitMQ refuses a message by closing the channel, which fails its neighbours too.
         refusals = (exceptions.ChannelPreconditionFailed, exceptions.ChannelAccessRefused)
         if len(items) > 1 and any(isinstance(answer, refusals) for answer in answers):
@@ -118,15 +122,26 @@ class _Channel(Link[_Publication]):
             await self.open()
         return (await self.send([item]))[0]
 
-    async def _publish(self, item: _Publication) -> object:
-        return await self._channel.basic_publish(
-            item.body,
-            exchange=self._exchange,
-            routing_key=item.routing_key,
-            properties=item.properties,
-            mandatory=self._mandatory,
-            wait=False,
-        )
+    async def _publish(self, items: list[_Publication]) -> list[object]:
+        """Do what `basic_publish` does, but with one write and no task for each message.
+
+        That more than doubles the rate. The client still matches confirms and returns.
+        """
+        channel, size = self._channel, self._channel.max_content_size
+        frames: list[Any] = []
+        confirms = []
+        for key, body, properties in items:
+            frames.append(spec.Basic.Publish(0, self._exchange, key, self._mandatory))
+            frames.append(ContentHeader(0, len(body), properties))
+            frames += [ContentBody(body[at : at + size]) for at in range(0, len(body), size)]
+            channel.delivery_tag += 1
+            channel.message_id_delivery_tag[str(properties.message_id)] = channel.delivery_tag
+            confirms.append(channel.create_future())  # fails when the channel closes
+            channel.confirmations[channel.delivery_tag] = confirms[-1]
+        await channel.write_queue.put(ChannelFrame.marshall(channel.number, frames))
+        answers = await asyncio.gather(*confirms, return_exceptions=True)
+        channel.message_id_delivery_tag.clear()
+        return answers
 
     def _result(self, item: _Publication, answer: object) -> Result:
         match answer:

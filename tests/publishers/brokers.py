@@ -1,0 +1,50 @@
+"""Finds each broker: by its environment variable, else in a container, else on this host."""
+
+import os
+import socket
+from contextlib import contextmanager
+
+from tests.support.requirements import missing
+from tests.support.servers import docker_runs, variable
+
+# The image, its command, the line it logs when ready, the port, and the URL.
+BROKERS = {
+    "rabbitmq": ("rabbitmq:4", "", "startup complete", 5672, "amqp://guest:guest@{}:{}/"),
+    "nats": ("nats:2", "-js", "Server is ready", 4222, "nats://{}:{}"),
+    "redis": ("redis:7", "", "Ready to accept connections", 6379, "redis://{}:{}"),
+}
+
+
+@contextmanager
+def broker_url(name):
+    """For Kafka, None stands for the mock cluster."""
+    if url := os.environ.get(variable(name)):
+        yield url
+    elif docker_runs():
+        with _container(name) as url:
+            yield url
+    elif name == "kafka":
+        yield None
+    else:
+        *_, port, template = BROKERS[name]
+        try:
+            socket.create_connection(("127.0.0.1", port), timeout=5).close()
+        except OSError:
+            missing(f"no {name}: set {variable(name)}, start Docker, or run it on port {port}")
+        yield template.format("127.0.0.1", port)
+
+
+@contextmanager
+def _container(name):
+    from testcontainers.community.kafka import KafkaContainer
+    from testcontainers.core.container import DockerContainer
+    from testcontainers.core.wait_strategies import LogMessageWaitStrategy
+
+    if name == "kafka":
+        with KafkaContainer().with_kraft() as kafka:
+            yield kafka.get_bootstrap_server()
+        return
+    image, command, ready, port, template = BROKERS[name]
+    container = DockerContainer(image, command=command or None, ports=[port])
+    with container.waiting_for(LogMessageWaitStrategy(ready)):
+        yield template.format(container.get_container_host_ip(), container.get_exposed_port(port))

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.publishers.celery import CeleryPublisher
+from sa_outbox.publishers.kafka import KafkaPublisher
+from sa_outbox.publishers.nats import NatsPublisher
+from sa_outbox.publishers.rabbitmq import RabbitMQPublisher
+from sa_outbox.publishers.redis import RedisPublisher
+from sa_outbox.publishers.webhook import WebhookPublisher
+
+unsigned = partial(WebhookPublisher, secret=None)
+
+
+@pytest.mark.parametrize("publisher", [RabbitMQPublisher, NatsPublisher, RedisPublisher, unsigned])
+@pytest.mark.parametrize("url", [None, "", "localhost:1", "ftp://me:hunter2@localhost"])
+def test_a_bad_url_is_refused_without_being_repeated(publisher, url):
+    with pytest.raises(ConfigurationError, match="starts with") as caught:
+        publisher(url)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("build", "advice"),
+    [
+        (lambda: RabbitMQPublisher("amqp://me:a/b@localhost"), "percent-encode"),
+        (lambda: RabbitMQPublisher("amqp://localhost", exchange=None), "exchange"),
+        (lambda: RabbitMQPublisher("amqp://localhost", routing_key=7), "routing_key"),
+        (lambda: NatsPublisher("nats://localhost", subject="orders.*"), "wildcard"),
+        (lambda: RedisPublisher("redis://localhost", maxlen=0), "maxlen"),
+        (lambda: KafkaPublisher(""), "bootstrap_servers"),
+        (lambda: KafkaPublisher("localhost", config={"acks": 1}), "acks"),
+        (lambda: KafkaPublisher("localhost", config={"enable.idempotence": False}), "idempotence"),
+        (lambda: KafkaPublisher("localhost", cloudevents_source=True), "name the sender"),
+        (lambda: WebhookPublisher("http://localhost", secret=""), "whsec_"),
+        (lambda: WebhookPublisher("http://localhost", secret=[]), "whsec_"),
+        (lambda: WebhookPublisher("http://localhost", secret="not base64!"), "whsec_"),
+        (lambda: unsigned("http://localhost", headers={"Authorization": "a\n"}), "one line"),
+        (lambda: CeleryPublisher("redis://localhost"), r"Celery\(broker=url\)"),
+    ],
+)
+def test_a_bad_option_names_the_fix(build, advice):
+    with pytest.raises(ConfigurationError, match=advice):
+        build()
+
+
+def test_a_missing_client_names_its_extra():
+    script = """
+import importlib, sys
+sys.modules.update(dict.fromkeys(
+    ["aio_pika", "confluent_kafka", "nats", "redis", "aiohttp", "celery", "amqp"]
+))
+for module in ["rabbitmq", "kafka", "nats", "redis", "webhook", "celery"]:
+    try:
+        importlib.import_module(f"sa_outbox.publishers.{module}")
+    except ImportError as error:
+        print(str(error).split()[-1])
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    extras = ["rabbitmq", "kafka", "nats", "redis", "webhooks", "celery"]
+    assert output.split() == [f"sa-outbox[{extra}]" for extra in extras]
