@@ -24,7 +24,12 @@ def check_topic(topic: str) -> str:
             f"{topic!r} is not a topic: join non-empty segments with dots, as in 'orders.placed', "
             "and leave out '*' and control characters"
         )
-    return topic
+    return str.__str__(topic)  # the plain text of an enum member
+
+
+@lru_cache(maxsize=4096)
+def default_stream(topic: str) -> str:
+    return topic.partition(".")[0]
 
 
 class Pattern:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from sqlalchemy import Connection, Delete, FromClause, Index, Table, Update, text
+from sqlalchemy import Alias, Connection, Delete, FromClause, Index, Table, Update, text
 from sqlalchemy.dialects.mysql import dialect, insert
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
@@ -17,6 +17,7 @@ from sa_outbox_mysql.types import Blob, ExactText
 
 class MySQLStore(RelationalOutboxStore):
     clock_sql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+    default_port = 3306
     # MariaDB turns an IN list of 1,000 values into a join, which locks rows in another order.
     chunk_size = 999
     table_options: ClassVar[Mapping[str, Any]] = {
@@ -33,7 +34,7 @@ class MySQLStore(RelationalOutboxStore):
     def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
         return query.with_for_update(skip_locked=skip)
 
-    def pinned(self, statement: Statement, table: FromClause, index: Index | None) -> Statement:
+    def pinned(self, statement: Statement, table: Table | Alias, index: Index | None) -> Statement:
         # A nearly empty table invites a full scan, which waits on every uncommitted insert.
         hint = f"FORCE INDEX (`{index.name if index is not None else 'PRIMARY'}`)"
         if isinstance(statement, Delete):

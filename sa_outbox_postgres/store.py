@@ -55,6 +55,7 @@ _HASTY = _DURABLE + ", set_config('synchronous_commit', 'off', true)"
 
 class PostgresStore(RelationalOutboxStore):
     clock_sql = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)"
+    default_port = 5432
     chunk_size = 10_000
     fetches_per_claim = 250
 
@@ -79,6 +80,10 @@ class PostgresStore(RelationalOutboxStore):
         self, columns: Sequence[ColumnElement[Any]], values: Sequence[ColumnElement[Any]]
     ) -> ColumnElement[bool]:
         return tuple_(*columns) > tuple_(*values)
+
+    def keyed(self, column: ColumnElement[Any], value: Any) -> ColumnElement[bool]:
+        # Given an equality, the planner sorts by `seq` alone and may walk the primary key.
+        return column.between(value, value)
 
     def insert_missing(
         self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]
@@ -125,7 +130,7 @@ class PostgresStore(RelationalOutboxStore):
 
     @built_once
     def _lateral_fetch(self) -> Query:
-        types = (BigInteger(), Text(), Text(), BigInteger(), Integer())
+        types: list[Any] = [BigInteger(), Text(), Text(), BigInteger(), Integer()]
         arrays = [bindparam(n, type_=_Array(t)) for n, t in zip(Fetch._fields, types, strict=True)]
         wanted = (
             func.unnest(*(array.cast(array.type) for array in arrays))

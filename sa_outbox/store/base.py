@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
 from sqlalchemy import (
     URL,
+    Alias,
     BigInteger,
     ColumnElement,
     Connection,
@@ -78,6 +79,16 @@ class Front(NamedTuple):
     """Whether the topic has further fairness keys in this state; only `queues` tells."""
 
 
+def check_names(schema: str | None, table_prefix: str) -> None:
+    if not isinstance(table_prefix, str) or not re.fullmatch(_PREFIX, table_prefix):
+        raise ConfigurationError(
+            f"table_prefix {table_prefix!r} must be a lower-case identifier of up to 40 "
+            "characters, such as 'outbox_'"
+        )
+    if schema is not None and not (isinstance(schema, str) and schema):
+        raise ConfigurationError(f"schema must be a name, or None for the default, not {schema!r}")
+
+
 def built_once(build: Builder) -> Builder:
     """Keep a statement on its store: building one costs more than running it."""
 
@@ -100,6 +111,7 @@ class RelationalOutboxStore(ABC):
 
     clock_sql: ClassVar[str]
     """SQL for the database's time, as whole microseconds since 1970 in UTC."""
+    default_port: ClassVar[int | None] = None
     chunk_size: ClassVar[int] = 1000
     """The most values in one IN list."""
     fetches_per_claim: ClassVar[int] = 64
@@ -113,11 +125,7 @@ class RelationalOutboxStore(ABC):
     """How to wake relays in other processes, where the database can."""
 
     def __init__(self, *, schema: str | None = None, table_prefix: str = "outbox_") -> None:
-        if not isinstance(table_prefix, str) or not re.fullmatch(_PREFIX, table_prefix):
-            raise ConfigurationError(
-                f"table_prefix {table_prefix!r} must be a lower-case identifier of up to 40 "
-                "characters, such as 'outbox_'"
-            )
+        check_names(schema, table_prefix)
         self.schema = schema
         self.table_prefix = table_prefix
         self.statements: dict[Hashable, Any] = {}
@@ -175,7 +183,7 @@ class RelationalOutboxStore(ABC):
         """A test against the list that is bound as `name`."""
         return column.in_(bindparam(name, expanding=True))
 
-    def pinned(self, statement: Statement, table: FromClause, index: Index | None) -> Statement:
+    def pinned(self, statement: Statement, table: Table | Alias, index: Index | None) -> Statement:
         """Make the statement use this index (None: the primary key), whatever the statistics."""
         return statement
 
@@ -187,6 +195,11 @@ class RelationalOutboxStore(ABC):
         for column, value in zip(columns[-2::-1], values[-2::-1], strict=True):
             after = (column > value) | ((column == value) & after)
         return after
+
+    def keyed(self, column: ColumnElement[Any], value: Any) -> ColumnElement[bool]:
+        """Equality, in a form that makes `ORDER BY column, seq` use that column's index."""
+        equal: ColumnElement[bool] = column == value
+        return equal
 
     def isolate(self, connection: Connection) -> None:
         """Set the isolation level that the outbox's transactions rely on."""
@@ -203,6 +216,13 @@ class RelationalOutboxStore(ABC):
         driver = connection.connection.dbapi_connection
         assert driver is not None
         return connection.dialect.detect_autocommit_setting(driver)
+
+    def address(self, url: URL) -> Hashable:
+        """What two URLs have in common when they name the same database."""
+        host = url.host or url.query.get("host") or url.query.get("odbc_connect")
+        local = host in (None, "localhost", "127.0.0.1", "::1")
+        port = str(url.port or url.query.get("port") or self.default_port)
+        return ("localhost" if local else host, port, url.database)
 
     def is_private(self, url: URL) -> bool:
         """Whether the URL names a database that only one connection can see."""
@@ -253,7 +273,7 @@ class RelationalOutboxStore(ABC):
     def insert(self, connection: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
         """Write messages, which get their `seq` in this order."""
         # A tenant's schema map must not move messages to where no relay reads.
-        connection.execute(self._insert(), rows, execution_options={"schema_translate_map": None})
+        connection.execute(self.inserting(), rows, execution_options={"schema_translate_map": None})
 
     def fetch(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         """Lock and return the messages for each fetch, passing over those that others hold."""
@@ -313,6 +333,10 @@ class RelationalOutboxStore(ABC):
             connection.execute(statement, {"keys": chunk, **parameters}).rowcount
             for chunk in self._chunks(keys)
         )
+
+    @built_once
+    def inserting(self) -> Insert:
+        return insert(self.tables.messages).inline()
 
     def selecting(self, *columns: Any) -> Query:
         """A SELECT of the messages whose `seq` is among `keys`, for `select`."""
@@ -374,10 +398,6 @@ class RelationalOutboxStore(ABC):
     @built_once
     def _now(self) -> Query:
         return select(self.clock)
-
-    @built_once
-    def _insert(self) -> Insert:
-        return insert(self.tables.messages).inline()
 
     @built_once
     def _lock(self) -> Query:

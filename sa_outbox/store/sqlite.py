@@ -1,7 +1,8 @@
 """The embedded store. SQLite has one writer, so its write lock stands in for row locks."""
 
+import os
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from time import monotonic, sleep
 from typing import Any, ClassVar
@@ -91,6 +92,9 @@ class SQLiteStore(RelationalOutboxStore):
             driver.isolation_level is not None and getattr(driver, "autocommit", 0) is not True
         )
         return not (implicit or driver.in_transaction)
+
+    def address(self, url: URL) -> Hashable:
+        return object() if self.is_private(url) else os.path.realpath(url.database or "")
 
     def is_private(self, url: URL) -> bool:
         return (

@@ -1,0 +1,200 @@
+"""A message on its way in, and the checks that turn it into a row."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, TypeAlias, TypedDict
+from uuid import UUID
+
+import msgspec
+
+from sa_outbox import payloads
+from sa_outbox.errors import ConfigurationError, InvalidMessage
+from sa_outbox.message import micros_at
+from sa_outbox.options import Duration, count, micros, seconds
+from sa_outbox.store.ordering import order_hash
+from sa_outbox.store.removal import COPY_MARK
+from sa_outbox.store.rows import Envelope, Flow
+from sa_outbox.store.tables import DELAYED, NEW, READY
+from sa_outbox.topics import MAX_NAME_BYTES, check_topic, default_stream
+
+Key: TypeAlias = str | int | UUID
+
+MAX_PAYLOAD_BYTES = 4 * 1024 * 1024
+MAX_HEADER_BYTES = 16 * 1024
+MAX_WEIGHT = 1000
+
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]{1,128}", re.ASCII)
+_NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+_MESSAGE_ID = re.compile(r"[!-}]{1,200}")
+_checked_topic = lru_cache(maxsize=4096)(check_topic)
+_BLANK = Envelope()
+
+
+class EnqueueOptions(TypedDict, total=False):
+    headers: Mapping[str, str]
+    ordering_key: Key | None
+    stream: str | None
+    fairness_key: Key | None
+    weight: int
+    delay: Duration | datetime | None
+    dedupe_key: Key | None
+    message_id: Key | None
+
+
+@dataclass(slots=True)
+class Draft:
+    """The arguments of one `enqueue`: an item for `enqueue_many`, and what `on_enqueue` edits."""
+
+    topic: str
+    payload: Any = field(repr=False)
+    _: KW_ONLY
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    ordering_key: Key | None = None
+    stream: str | None = None
+    fairness_key: Key | None = None
+    weight: int = 1
+    delay: Duration | datetime | None = None
+    dedupe_key: Key | None = None
+    message_id: Key | None = None
+
+
+class Sealed(msgspec.Struct, gc=False):
+    """A checked draft, which later changes to the caller's objects do not reach."""
+
+    id: str
+    topic: str
+    fairness_key: str
+    weight: int
+    envelope: Envelope
+    body: bytes
+    delay: int | None = None
+    """Microseconds from the commit, which only the database's clock can make a time."""
+    due_at: int | None = None
+
+    @property
+    def flow(self) -> Flow:
+        if self.envelope.own_id or self.envelope.dedupe_key is not None:
+            state = NEW
+        else:
+            state = READY if self.delay is None and self.due_at is None else DELAYED
+        return state, self.topic, self.fairness_key
+
+    def row(self, now: int) -> dict[str, Any]:
+        state, envelope = self.flow[0], self.envelope
+        due_at = self.due_at if self.delay is None else now + self.delay
+        if state == NEW:
+            envelope, due_at = msgspec.structs.replace(envelope, not_before=due_at), 0
+        key = envelope.ordering_key
+        stream = envelope.stream or default_stream(self.topic)
+        return {
+            "state": state,
+            "due_at": due_at,
+            "order_hash": None if key is None else order_hash(stream, key),
+            "weight": self.weight,
+            "id": self.id,
+            "topic": self.topic,
+            "fairness_key": self.fairness_key,
+            "envelope": None if envelope == _BLANK else msgspec.json.encode(envelope),
+            "body": self.body,
+        }
+
+
+def new_id() -> str:
+    """A version 7 UUID: ids made together are neighbours in the id index."""
+    stamp, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
+    variant = "89ab"[int(noise[3], 16) % 4]
+    return f"{stamp[:8]}-{stamp[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[8:]}"
+
+
+def seal(draft: Draft) -> Sealed:
+    """Check a draft and capture its payload, or raise `InvalidMessage`."""
+    topic = _checked_topic(draft.topic) if type(draft.topic) is str else check_topic(draft.topic)
+    envelope = Envelope(
+        raw=isinstance(draft.payload, bytes | bytearray | memoryview),
+        stream=_key(draft.stream, "stream"),
+        ordering_key=_key(draft.ordering_key, "ordering_key"),
+        dedupe_key=_key(draft.dedupe_key, "dedupe_key"),
+        own_id=draft.message_id is not None,
+    )
+    if draft.headers:
+        _add_headers(envelope, draft.headers)
+    body = bytes(draft.payload) if envelope.raw else payloads.encode(draft.payload)
+    if len(body) > MAX_PAYLOAD_BYTES:
+        raise InvalidMessage(
+            f"the payload is {len(body):,} bytes, over the limit of {MAX_PAYLOAD_BYTES:,}: "
+            "store it elsewhere and send a reference"
+        )
+    fairness_key = _key(draft.fairness_key, "fairness_key") or ""
+    sealed = Sealed(_id(draft.message_id), topic, fairness_key, draft.weight, envelope, body)
+    try:
+        count(draft.weight, "weight", most=MAX_WEIGHT)
+        if isinstance(draft.delay, datetime):
+            sealed.due_at = _due_time(draft.delay)
+        elif draft.delay is not None:
+            sealed.delay = micros(seconds(draft.delay, "delay", zero=True)) or None
+    except ConfigurationError as error:
+        raise InvalidMessage(str(error)) from None
+    return sealed
+
+
+def _due_time(when: datetime) -> int:
+    if when.utcoffset() is None:
+        raise InvalidMessage(
+            f"delay {when.isoformat()} has no time zone, so it could mean several moments: "
+            "add tzinfo, or pass seconds or a timedelta"
+        )
+    return micros_at(when)
+
+
+def _key(value: Key | None, name: str) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+        raise InvalidMessage(f"{name} must be a str, int or UUID, not {type(value).__name__}")
+    text = str.__str__(value) if isinstance(value, str) else str(value)
+    if not text or _UNSTORABLE.search(text):
+        raise InvalidMessage(f"{name} must be non-empty text with no NUL: pass None for no {name}")
+    if len(text.encode()) > MAX_NAME_BYTES:
+        raise InvalidMessage(f"{name} is over {MAX_NAME_BYTES} bytes: shorten or hash it")
+    return text
+
+
+def _id(value: Key | None) -> str:
+    text = _key(value, "message_id")
+    if text is None:
+        return new_id()
+    if not _MESSAGE_ID.fullmatch(text):
+        raise InvalidMessage(
+            "message_id travels in broker headers, so it must be up to 200 printable ASCII "
+            f"characters with no space or {COPY_MARK!r}: use dedupe_key for free text"
+        )
+    return text
+
+
+def _add_headers(envelope: Envelope, headers: Mapping[str, str]) -> None:
+    if not isinstance(headers, Mapping):
+        raise InvalidMessage(f"headers must be a dict of str, not {type(headers).__name__}")
+    size = 0
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise InvalidMessage(
+                f"{str(name)[:40]!r} is not a header name: use up to 128 ASCII letters, digits, "
+                "'-', '_' and '.'"
+            )
+        if not isinstance(value, str) or _NOT_IN_HEADER.search(value):
+            raise InvalidMessage(f"header {name!r} must be a str with no control characters")
+        size += len(name) + len(value.encode())
+        if size > MAX_HEADER_BYTES:
+            raise InvalidMessage(
+                f"the headers are over {MAX_HEADER_BYTES:,} bytes: move data to the payload"
+            )
+        if name.lower() == "content-type":
+            envelope.content_type = str.__str__(value)
+        else:
+            envelope.headers[str.__str__(name)] = str.__str__(value)

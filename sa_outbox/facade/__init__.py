@@ -1,0 +1,1 @@
+"""`Outbox` and `AsyncOutbox`: what they share, and the few calls in which they differ."""

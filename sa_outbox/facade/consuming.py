@@ -1,0 +1,188 @@
+"""The consumer's side of an outbox: registrations, and the set-up of a relay that serves them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar, Unpack, overload
+
+from sqlalchemy import URL, Engine, NullPool, create_engine, make_url
+from sqlalchemy.exc import ArgumentError
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from sa_outbox import payloads
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.facade.binding import Bindable, sync_engine
+from sa_outbox.facade.producing import Hook, plain_hook
+from sa_outbox.options import Duration, seconds
+from sa_outbox.publishers.base import Publisher
+from sa_outbox.relay.consumer import Consumer, Policies, consumer, inspect_handler, name_of
+from sa_outbox.relay.database import OwnConnections
+from sa_outbox.relay.failures import FailureHook
+from sa_outbox.relay.relay import Setup
+from sa_outbox.store.registry import store_class
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+class HandlerOptions(Policies, total=False):
+    concurrency: int
+    timeout: Duration | None
+
+
+class BatchOptions(HandlerOptions, total=False):
+    batch_size: int
+    runs: bool
+
+
+class Consuming(Bindable):
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self._consumers: list[Consumer] = []
+        self._failure_hooks: list[FailureHook] = []
+
+    @overload
+    def handler(
+        self, pattern: str, **options: Unpack[HandlerOptions]
+    ) -> Callable[[Handler], Handler]: ...
+    @overload
+    def handler(
+        self, pattern: str, function: Handler, **options: Unpack[HandlerOptions]
+    ) -> Handler: ...
+    def handler(self, pattern: str, function: Any = None, **options: Unpack[HandlerOptions]) -> Any:
+        """Have a `def` or `async def` handle each matching message. A decorator or a plain call."""
+        return self._handle(pattern, function, {"concurrency": 10, "timeout": 300}, options)
+
+    @overload
+    def batch_handler(
+        self, pattern: str, **options: Unpack[BatchOptions]
+    ) -> Callable[[Handler], Handler]: ...
+    @overload
+    def batch_handler(
+        self, pattern: str, function: Handler, **options: Unpack[BatchOptions]
+    ) -> Handler: ...
+    def batch_handler(
+        self, pattern: str, function: Any = None, **options: Unpack[BatchOptions]
+    ) -> Any:
+        """The same for a function that takes a list of messages.
+
+        It returns None, or to fail single messages, a list of results in the batch's order in
+        which the failures are exceptions, or a dict of exceptions by message id.
+        """
+        defaults = {"concurrency": 2, "timeout": 300, "batch_size": 100, "runs": False}
+        return self._handle(pattern, function, defaults, options)
+
+    def route(self, pattern: str, publisher: Publisher, **options: Unpack[BatchOptions]) -> None:
+        """Send each matching message to a broker or a webhook."""
+        if not isinstance(publisher, Publisher):
+            raise ConfigurationError(
+                "route() takes a publisher from sa_outbox.publishers, not "
+                f"{type(publisher).__name__}: for a function, use handler()"
+            )
+        if options.get("runs") and not publisher.runs:
+            raise ConfigurationError(f"{type(publisher).__name__} cannot keep runs in order")
+        defaults = {
+            name: getattr(publisher, name) for name in ("concurrency", "batch_size", "runs")
+        }
+        fields, policies = _split({**defaults, "timeout": 30}, options)
+        fields.update(call=publisher.publish, close=publisher.close, timeout_is_outage=True)
+        self._add(consumer(pattern, type(publisher).__name__, policies, **fields))
+
+    def on_failure(self, hook: Hook) -> Hook:
+        """Have `hook(message, error)` decide what follows a failed attempt.
+
+        It returns a delay to retry then, `Reject()` for dead, or None to leave it to the policy.
+        """
+        self._failure_hooks.append(plain_hook(hook, "on_failure"))
+        return hook
+
+    def _handle(self, pattern: str, function: Any, defaults: dict[str, Any], options: Any) -> Any:
+        fields, policies = _split(defaults, options)
+        consumer(pattern, "unnamed", policies, **fields)  # bad options fail at this call
+
+        def register(function: Handler) -> Handler:
+            decode = inspect_handler(function, arguments=1)
+            self._add(
+                consumer(
+                    pattern, name_of(function), policies, call=function, decode=decode, **fields
+                )
+            )
+            return function
+
+        return register if function is None else register(function)
+
+    def _add(self, new: Consumer) -> None:
+        self._check(new)
+        if self._binding and any(relay.serves_handlers for relay in self._binding.wakeups.relays):
+            raise ConfigurationError(
+                f"the running relay would never call {new.name}: register it before relay()"
+            )
+        self._consumers.append(new)
+
+    def _check(self, new: Consumer) -> None:
+        for other in self._consumers:
+            if new.pattern.overlaps(other.pattern):
+                raise ConfigurationError(
+                    f"{new.pattern} overlaps {other.pattern} of {other.name}, and a message has "
+                    "one consumer: narrow a pattern, or copy the messages with fanout()"
+                )
+        for ours in new.throttles:
+            for other in (*self._consumers, new):
+                for theirs in other.throttles:
+                    ours.require_same(theirs, f"for {other.pattern}")
+
+    def _subscriber(self, pattern: str, payload: Any, policies: Policies) -> Consumer:
+        new = consumer(pattern, "subscription", policies, decode=payloads.decoder_for(payload))
+        self._check(new)
+        return new
+
+    def _setup(
+        self, consumers: Sequence[Consumer], engine: Engine | None = None, **fields: Any
+    ) -> Setup:
+        binding = self._bound
+        database = partial(OwnConnections, engine or binding.engine, binding.store)
+        hooks, wakeups = self._failure_hooks, binding.wakeups
+        return Setup(list(consumers), database, self._retention, hooks, wakeups, **fields)
+
+    def _running_setup(
+        self,
+        consumers: Sequence[Consumer],
+        poll_interval: Duration,
+        engine: Engine | AsyncEngine | None = None,
+        listen_url: str | URL | None = None,
+    ) -> Setup:
+        """For a relay that runs beside the application."""
+        binding = self._bound
+        own = binding.engine if engine is None else sync_engine(engine)
+        if not isinstance(own, Engine) or not isinstance(
+            binding.store, store_class(own.dialect.name)
+        ):
+            raise ConfigurationError("the relay's engine must be one for the outbox's database")
+        if binding.store.is_private(own.url):
+            raise ConfigurationError(
+                "a relay needs its own connection, which cannot see an in-memory database: "
+                "use a database file, or call drain()"
+            )
+        return self._setup(
+            consumers,
+            own,
+            poll_interval=seconds(poll_interval, "poll_interval"),
+            listen_on=own if listen_url is None else _listening_engine(listen_url, own),
+            listen_chosen=listen_url is not None,
+        )
+
+
+def _split(defaults: dict[str, Any], options: Any) -> tuple[dict[str, Any], Any]:
+    """The options that `defaults` names, filled in, and the rest."""
+    fields = {name: options.get(name, default) for name, default in defaults.items()}
+    return fields, {name: value for name, value in options.items() if name not in defaults}
+
+
+def _listening_engine(listen_url: str | URL, like: Engine) -> Engine:
+    try:
+        url = make_url(listen_url)
+    except ArgumentError:
+        raise ConfigurationError("listen_url must be a database URL") from None
+    if "+" not in url.drivername:
+        url = url.set(drivername=f"{like.dialect.name}+{like.dialect.driver}")
+    if url.get_dialect().is_async:
+        return create_async_engine(url, poolclass=NullPool).sync_engine
+    return create_engine(url, poolclass=NullPool)

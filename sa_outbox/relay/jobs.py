@@ -1,0 +1,50 @@
+"""A claimed message in memory, with the lease and the run that it belongs to."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from sa_outbox.store.rows import Fetched
+
+SUSPECT_AFTER = 2
+"""Lost leases after which a message is delivered apart from others like it. One is too few: any
+hard stop costs every held message a lease, and they should all come back at full speed."""
+DEAD_AFTER = SUSPECT_AFTER + 3
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """The messages claimed under one token. Its times are on the monotonic clock."""
+
+    token: int
+    span: float
+    taken_at: float
+    seqs: set[int]
+    """Those not settled yet."""
+    good_until: float
+    """No later than the database's own deadline, as it is counted from before the statement."""
+    renew_at: float
+    permits_until: float
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """The held messages of one ordering key."""
+
+    followers: deque["Job"] = field(default_factory=deque)
+    active: int = 0
+    """Those that are free to start, or running."""
+    unsettled: int = 0
+    closed: bool = False
+    """Whether one has gone back to the database, so that no later one may start here."""
+    failed: bool = False
+
+
+class Job(Fetched, gc=False):
+    lease: Any = None  # a Lease from the claim on
+    run: Run | None = None
+    message: Any = None  # a Message from its start on
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER

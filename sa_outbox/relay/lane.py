@@ -1,0 +1,211 @@
+"""One consumer's loop of claims, which runs beside its workers and its settler."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from sa_outbox.relay.claimer import Claim, Claimer
+from sa_outbox.relay.consumer import MOST_PER_CLAIM, Consumer
+from sa_outbox.relay.courier import Courier
+from sa_outbox.relay.gate import Room
+from sa_outbox.relay.holdings import Holdings
+from sa_outbox.relay.jobs import Job
+from sa_outbox.relay.pace import Pace
+from sa_outbox.relay.settler import Settler
+from sa_outbox.relay.shared import Shared
+from sa_outbox.relay.signal import Signal
+from sa_outbox.relay.workers import Workers
+from sa_outbox.store.base import Front
+from sa_outbox.store.rows import Flow, Offers, offer
+from sa_outbox.store.tables import READY
+
+MOST_BYTES = 32 * 1024 * 1024
+"""Of payloads that one lane holds, unless its workers need more to have one each."""
+
+_MOST_UNSETTLED = 4 * MOST_PER_CLAIM
+_HOARDING = 1.0
+"""Seconds of waiting after which messages go back, for other relays and other keys."""
+
+
+class Lane:
+    def __init__(
+        self, consumer: Consumer, shared: Shared, hire: Callable[[Courier], Workers]
+    ) -> None:
+        self.consumer, self._shared = consumer, shared
+        self.holdings = Holdings()
+        self._pace = Pace(consumer.throttles)
+        self.courier = Courier(consumer, shared.hooks, self.holdings, self._pace, self._finished)
+        self.settler = Settler(consumer, shared, self.holdings, self._pace, self._settled)
+        self.workers = hire(self.courier)
+        self._claimer = Claimer(shared.database.store, consumer)
+        self._changed, self._watched = Signal(), Signal()
+        self._offers: Offers = {}
+        self._fronts: dict[tuple[int, str], Front] = {}
+        self._due_at = math.inf
+        self._closed_until = 0.0
+        self._has_suspects = False
+        self._claiming = False
+        self._refill_at = 0
+
+    def offer(self, flow: Flow, after_seq: int) -> None:
+        offer(self._offers, flow, after_seq)
+        self._changed.set()
+
+    def survey(self, front: Front) -> None:
+        self._fronts[front[:2]] = front
+        self._changed.set()
+
+    def nudge(self) -> None:
+        self._changed.set()
+
+    @property
+    def has_free_worker(self) -> bool:
+        return self.holdings.unfinished < self.workers.count and not self.courier.breaker.is_open
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it holds nothing and has nothing to claim now."""
+        return not (self._claiming or self.holdings.unsettled or self._next_claim() <= monotonic())
+
+    def halt(self) -> None:
+        """Claim and start nothing more."""
+        self.courier.halted = True
+        self.workers.stop()
+        self.holdings.release_waiting()
+        self._finished()
+        self._changed.set()
+
+    async def claim_forever(self) -> None:
+        failures = 0
+        while not self.courier.halted:
+            wait = self._next_claim() - monotonic()
+            if wait <= 0 and (room := self._room()):
+                try:
+                    await self._claim(room)
+                    failures = 0
+                except Exception as error:
+                    failures += 1
+                    await self._shared.back_off("claiming", error, failures)
+                continue
+            self._shared.settled_down.set()
+            await self._changed.wait(wait if wait > 0 else math.inf)
+
+    async def watch_forever(self) -> None:
+        """Enforce timeouts and give back what has waited too long, with one timer for all."""
+        while True:
+            now = monotonic()
+            due = self.workers.watch(now)
+            if (since := self.holdings.waiting_since()) is not None and now - since > _HOARDING:
+                self._pace.stalled()
+                self.holdings.release_waiting()
+                self._finished()
+            if self.holdings.unsettled:
+                tick = min(_HOARDING / 4, self.consumer.timeout or self.consumer.lease)
+                await asyncio.sleep(min(due - now, tick))
+            else:
+                await self._watched.wait()
+
+    def _finished(self) -> None:
+        self.settler.wanted.set()
+        if self.holdings.unfinished <= self._refill_at:
+            self._changed.set()
+
+    def _settled(self, jobs: list[Job]) -> None:
+        if self.consumer.max_per_fairness_key:
+            for _, topic, fairness_key in {job.flow for job in jobs}:
+                self.offer((READY, topic, fairness_key), 0)
+        if self._shared.suspect_lane is self and any(job.is_suspect for job in jobs):
+            self._shared.release_suspect()
+        self._changed.set()
+
+    def _may_run_suspect(self) -> bool:
+        return self._has_suspects and self._shared.suspect_lane is None
+
+    def _next_claim(self) -> float:
+        news = self._offers or self._fronts or self._may_run_suspect()
+        breaker = self.courier.breaker
+        resume_at = breaker.resume_at if breaker.is_open else 0
+        return max(0 if news else self._due_at, self._closed_until, resume_at)
+
+    def _room(self) -> Room | None:
+        """What to claim now, if it is worth a transaction."""
+        holdings, pace, workers = self.holdings, self._pace, self.workers.count
+        batch = self.consumer.batch_size or 1
+        if self.courier.breaker.is_open:
+            wanted, least = 1, 1
+        else:
+            ahead = pace.ahead(workers)
+            wanted, least = workers * batch + ahead, max(1, ahead // 2)
+        free_bytes = MOST_BYTES - holdings.bytes
+        if pace.message_bytes:
+            affordable = max(workers, int(MOST_BYTES / pace.message_bytes))
+            if affordable < wanted:
+                wanted, least = affordable, max(1, min(least, (affordable - workers) // 2))
+        self._refill_at = wanted - least
+        unfinished = holdings.unfinished
+        if unfinished > self._refill_at or holdings.unsettled - unfinished > _MOST_UNSETTLED:
+            return None
+        if free_bytes <= 0 and holdings.unsettled >= workers:
+            return None
+        longest_run = 1 + int(pace.ahead_per_worker())
+        if self.consumer.runs and not self.consumer.throttles:
+            longest_run += batch
+        return Room(
+            messages=min(wanted - unfinished, max(MOST_PER_CLAIM, batch)),
+            bytes=max(free_bytes, 1),
+            longest_run=longest_run,
+            runs=dict(holdings.runs),
+            tokens=list(holdings.leases),
+            suspect=self._may_run_suspect(),
+            lapse=pace.lapse(),
+        )
+
+    async def _claim(self, room: Room) -> None:
+        shared, claimer, breaker = self._shared, self._claimer, self.courier.breaker
+        probing = breaker.is_open
+        claimer.schedule.rewinds = not probing
+        claimer.schedule.absorb(self._offers, self._fronts.values())
+        self._offers, self._fronts = {}, {}
+        if room.suspect:
+            shared.suspect_lane = self
+        self._claiming, started, claim = True, monotonic(), Claim()
+        try:
+            if room.suspect or claimer.schedule.due_at() <= started:
+                claim = await shared.database.run(
+                    partial(claimer.claim, room=room, settings=shared.settings),
+                    writes=True,
+                    # A lost claim only means a repeat after a crash; a lost permit breaks a limit.
+                    durable=bool(self.consumer.throttles),
+                )
+        except Exception:
+            # The schedule moved on in a transaction that did not, and that may still be running.
+            self._claimer = Claimer(shared.database.store, self.consumer)
+            shared.survey_wanted.set()
+            raise
+        finally:
+            self._claiming = False
+            self._due_at = self._claimer.schedule.due_at()
+            self._has_suspects = self._claimer.schedule.has_suspects()
+            if room.suspect and not any(job.is_suspect for job in claim.jobs):
+                shared.release_suspect()
+        self._closed_until = claim.closed_until
+        shared.tally.set_aside += claim.set_aside
+        if not claim.jobs:
+            if (
+                not claim.set_aside
+                and self._due_at <= started
+                and self.consumer.max_per_fairness_key
+            ):
+                self._due_at = monotonic() + 0.01  # every key on the page is at its cap
+            return
+        held = self.holdings.bytes
+        self.holdings.add(claim.jobs, claim.leases, room.runs)
+        self._pace.claimed(monotonic() - started, len(claim.jobs), self.holdings.bytes - held)
+        shared.newest_seq = max(shared.newest_seq, claim.jobs[-1].seq)
+        if self.courier.halted or (breaker.is_open and not probing):
+            self.holdings.release_waiting()
+        self.workers.wake()
+        self.settler.wanted.set()
+        self._watched.set()

@@ -1,0 +1,53 @@
+"""Carries word of a commit to relays: directly in this process, else through the database."""
+
+import os
+from collections.abc import Collection
+from typing import Protocol
+
+from sqlalchemy import Engine, event
+
+from sa_outbox.relay.failures import log, own_error
+from sa_outbox.relay.notifier import Notifier
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.rows import Flow
+
+
+class Sleeper(Protocol):
+    pid: int
+    serves_handlers: bool
+
+    def wake(self, flows: Collection[Flow] | None) -> bool:
+        """From any thread. True if it can start on all of them at once."""
+
+    def problems(self) -> list[str]: ...
+
+
+class Wakeups:
+    def __init__(self, engine: Engine, store: RelationalOutboxStore) -> None:
+        self._relays: set[Sleeper] = set()
+        self._notifier = notifier = Notifier(engine, store) if store.notifications else None
+        if notifier:
+            event.listen(engine, "engine_disposed", lambda _: notifier.close())
+
+    @property
+    def relays(self) -> list[Sleeper]:
+        """Those that run in this process; a forked child inherits only their shells."""
+        return [relay for relay in list(self._relays) if relay.pid == os.getpid()]
+
+    def add(self, relay: Sleeper) -> None:
+        self._relays.add(relay)
+
+    def discard(self, relay: Sleeper) -> None:
+        self._relays.discard(relay)
+
+    def announce(self, flows: Collection[Flow] | None = None) -> None:
+        """Wake relays for these flows, or for anything. It never raises: polling is behind it."""
+        try:
+            if not any([relay.wake(flows) for relay in self.relays]):  # noqa: C419 (wake them all)
+                self.tell_others()
+        except Exception as error:
+            log.warning("a wake-up failed, so relays will poll: %s", own_error(error))
+
+    def tell_others(self) -> None:
+        if self._notifier:
+            self._notifier.poke()

@@ -1,0 +1,178 @@
+"""Order per key.
+
+A row may be leased only when no earlier row of its key is waiting and no other relay holds the
+key. Rows that may not are parked outside the ready part of the index, so no claim meets them
+twice. Whatever ends a lease calls `unpark` first. Both sides hold the stream's lock, so a key
+with parked rows always has a leased row or an unparked first row.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
+from zlib import crc32
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Integer,
+    bindparam,
+    case,
+    literal_column,
+    select,
+)
+
+from sa_outbox.store import moves
+from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.rows import Offers, offer
+from sa_outbox.store.tables import LEASED, PARKED, READY, STREAM_LOCKS, STRIPES
+
+_MOST_LONG_RUNS = 100
+_MOST_UNPARKED = 2000
+
+
+def order_hash(stream: str, key: str) -> int:
+    """A positive number for a key, whose low bits name its stream's lock."""
+    digest = blake2b(f"{stream}\0{key}".encode(), digest_size=7).digest()
+    return (1 << 62) + int.from_bytes(digest) * STRIPES + crc32(stream.encode()) % STRIPES
+
+
+def lock_streams(store: RelationalOutboxStore, connection: Connection, keys: Iterable[int]) -> None:
+    store.lock(connection, {STREAM_LOCKS + abs(key) % STRIPES for key in keys})
+
+
+def next_in_line(
+    store: RelationalOutboxStore, connection: Connection, runs: Mapping[int, Sequence[int]]
+) -> dict[int, int]:
+    """For each key, how many of its `seq`s, from the first on, have no other row waiting ahead."""
+    heads = store.select(connection, _heads(store), [seqs[0] for seqs in runs.values()])
+    counts = {key: 1 for key, head in heads if head == runs[key][0]}
+    long = sorted(key for key in counts if len(runs[key]) > 1)
+    if not long:
+        return counts
+    lines: defaultdict[int, list[int]] = defaultdict(list)
+    for key, seq in store.select(
+        connection,
+        _lines(store),
+        long,
+        low=min(runs[key][0] for key in long),
+        high=max(runs[key][-1] for key in long),
+        # Keys that the limit cuts off keep a count of one, which is safe.
+        limit=3 * sum(len(runs[key]) for key in long) + 100,
+    ):
+        lines[key].append(seq)
+    for key, line in lines.items():
+        mine = runs[key]
+        differing = (i for i, (a, b) in enumerate(zip(mine, line, strict=False)) if a != b)
+        counts[key] = next(differing, min(len(mine), len(line)))
+    return counts
+
+
+def leased_keys(
+    store: RelationalOutboxStore, connection: Connection, except_tokens: Sequence[int] = ()
+) -> set[int]:
+    tokens = list(except_tokens[-store.chunk_size :]) or [0]
+    return set(connection.execute(_leased_keys(store), {"tokens": tokens}).scalars().all())
+
+
+def unpark(
+    store: RelationalOutboxStore,
+    connection: Connection,
+    leaving: Collection[tuple[int, int, int]],
+    longest_run: int = 1,
+) -> Offers:
+    """Ready the rows parked behind these (seq, token, key)s, which are still leased."""
+    offers: Offers = {}
+    samples: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for seq, token, key in leaving:
+        samples[token][key] = seq
+    heads: dict[int, int] = {}
+    for token, sample in samples.items():
+        found = store.select(connection, _parked_heads(store), list(sample.values()), held=token)
+        heads.update((key, head) for key, head in found if head is not None)
+    if not heads:
+        return offers
+    if longest_run > 1 and len(heads) <= _MOST_LONG_RUNS:
+        # Twice what just left: a key that flows speeds up, and one that stalls wastes little.
+        left = Counter(key for _, _, key in leaving)
+        most = min(longest_run, _MOST_UNPARKED // len(heads))
+        rows: list[Any] = []
+        for key, head in heads.items():
+            bounds = {"key": key, "head": head, "limit": min(most, 2 * left[key])}
+            rows += connection.execute(_run_from(store), bounds).all()
+    else:
+        rows = store.select(connection, _places(store), list(heads.values()))
+    parked = [row for row in rows if row.state == PARKED]
+    for seq, _, topic, fairness_key in parked:
+        offer(offers, (READY, topic, fairness_key), seq - 1)
+    moves.move(store, connection, [row.seq for row in parked], READY)
+    return offers
+
+
+def _waiting(columns: Any) -> ColumnElement[bool]:
+    waiting: ColumnElement[bool] = columns.state != literal_column(str(LEASED))
+    return waiting
+
+
+def _head_query(store: RelationalOutboxStore, *, parked: bool) -> Query:
+    messages = store.tables.messages
+    other = messages.alias("other")
+    seq = case((other.c.state == PARKED, other.c.seq)) if parked else other.c.seq
+    head: Query = (
+        select(seq)
+        .where(store.keyed(other.c.order_hash, messages.c.order_hash), _waiting(other.c))
+        .order_by(other.c.order_hash, other.c.seq)
+        .limit(literal_column("1"))
+    )
+    pinned = store.pinned(head, other, store.tables.order_index)
+    return store.selecting(messages.c.order_hash, pinned.scalar_subquery())
+
+
+@built_once
+def _heads(store: RelationalOutboxStore) -> Query:
+    return _head_query(store, parked=False)
+
+
+@built_once
+def _parked_heads(store: RelationalOutboxStore) -> Query:
+    return _head_query(store, parked=True).where(store.tables.messages.c.token == bindparam("held"))
+
+
+def _in_key_order(store: RelationalOutboxStore, query: Query) -> Query:
+    messages = store.tables.messages
+    limit = bindparam("limit", type_=Integer)
+    ordered = query.order_by(messages.c.order_hash, messages.c.seq).limit(limit)
+    return store.pinned(ordered, messages, store.tables.order_index)
+
+
+@built_once
+def _lines(store: RelationalOutboxStore) -> Query:
+    c = store.tables.messages.c
+    within = c.seq.between(bindparam("low"), bindparam("high"))
+    keyed = store.among(c.order_hash, "keys") & c.order_hash.is_not(None)
+    return _in_key_order(store, select(c.order_hash, c.seq).where(keyed, within, _waiting(c)))
+
+
+@built_once
+def _run_from(store: RelationalOutboxStore) -> Query:
+    c = store.tables.messages.c
+    return _in_key_order(
+        store,
+        select(c.seq, c.state, c.topic, c.fairness_key).where(
+            store.keyed(c.order_hash, bindparam("key")), c.seq >= bindparam("head")
+        ),
+    )
+
+
+@built_once
+def _places(store: RelationalOutboxStore) -> Query:
+    c = store.tables.messages.c
+    return store.selecting(c.seq, c.state, c.topic, c.fairness_key)
+
+
+@built_once
+def _leased_keys(store: RelationalOutboxStore) -> Query:
+    c = store.tables.messages.c
+    # The addition keeps planners off the order index, which holds the whole backlog.
+    key = c.order_hash + literal_column("0")
+    return moves.leased(store, key).where(key.is_not(None), ~store.among(c.token, "tokens"))

@@ -1,0 +1,86 @@
+"""Which relays are running, what they handle, and what operators have set for each topic."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, delete, insert, select, true
+
+from sa_outbox.options import micros
+from sa_outbox.policies import Throttle
+from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+
+HEARTBEAT = 3.0
+_GONE_AFTER = 5 * HEARTBEAT
+
+
+class RelayReport(msgspec.Struct):
+    """What a relay says of itself. The counts run from its start."""
+
+    id: str
+    host: str
+    pid: int
+    started_at: int
+    consumers: dict[str, str]
+    """Names by pattern."""
+    throttles: list[Throttle]
+    delivered: int = 0
+    failed: int = 0
+    dead: int = 0
+    problems: list[str] = []
+    seen_at: int = 0
+
+
+class TopicSettings(NamedTuple):
+    paused: frozenset[str] = frozenset()
+    leases: Mapping[str, int] = {}
+
+
+def report(store: RelationalOutboxStore, connection: Connection, relay: RelayReport) -> None:
+    relays = store.tables.relays
+    forget(store, connection, relay.id)
+    values = {"id": relay.id, "seen_at": store.clock, "report": msgspec.json.encode(relay)}
+    connection.execute(insert(relays).values(values))
+
+
+def forget(store: RelationalOutboxStore, connection: Connection, relay_id: str) -> None:
+    connection.execute(delete(store.tables.relays).where(store.tables.relays.c.id == relay_id))
+
+
+def roll_call(
+    store: RelationalOutboxStore, connection: Connection
+) -> tuple[list[RelayReport], list[RelayReport]]:
+    """The live relays, and those that went without a word."""
+    live: list[RelayReport] = []
+    gone: list[RelayReport] = []
+    c = store.tables.relays.c
+    for seen_at, raw, now in connection.execute(select(c.seen_at, c.report, store.clock)).all():
+        relay = msgspec.json.decode(raw, type=RelayReport)
+        relay.seen_at = seen_at
+        # Where idle relays must not write they send no heartbeat, but they share this host.
+        alive = now - seen_at < micros(_GONE_AFTER) or (store.single_writer and _exists(relay.pid))
+        (live if alive else gone).append(relay)
+    return live, gone
+
+
+def topic_settings(store: RelationalOutboxStore, connection: Connection) -> TopicSettings:
+    rows = connection.execute(_settings(store)).all()
+    return TopicSettings(
+        frozenset(row.topic for row in rows if row.paused),
+        {row.topic: row.lease for row in rows if row.lease},
+    )
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except (OSError, AttributeError):  # Windows has no such call
+        return False
+    return True
+
+
+@built_once
+def _settings(store: RelationalOutboxStore) -> Query:
+    c = store.tables.topics.c
+    return select(c.topic, c.paused, c.lease).where((c.paused == true()) | c.lease.is_not(None))

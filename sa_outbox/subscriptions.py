@@ -1,0 +1,169 @@
+"""`subscribe()`: messages that the caller pulls and settles itself."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeVar
+
+from sa_outbox.errors import OutboxError
+from sa_outbox.message import Message
+from sa_outbox.options import Duration, seconds
+from sa_outbox.relay.hosting import LoopThread, in_background, on_this_loop
+from sa_outbox.relay.jobs import Job
+from sa_outbox.relay.pulling import Pullers
+from sa_outbox.relay.relay import Relay, Setup
+from sa_outbox.signals import Reject, RetryAfter
+
+Done = TypeVar("Done", None, Awaitable[None])
+
+
+class Nacked(Exception):
+    """The error recorded for a `nack` that names none."""
+
+
+class Delivery(Generic[Done]):
+    """A message to settle once. Settling returns when it is committed, or raises `LeaseLost`."""
+
+    def __init__(
+        self, job: Job, pullers: Pullers, run: Callable[[Coroutine[Any, Any, None]], Done]
+    ) -> None:
+        self.message: Message = job.message
+        self._job, self._pullers = job, pullers
+        self._run: Callable[[Coroutine[Any, Any, None]], Done] = run
+        self._settled = False
+
+    @property
+    def attempt(self) -> int:
+        return self.message.attempt
+
+    def ack(self) -> Done:
+        """It is delivered."""
+        return self._settle(None)
+
+    def nack(self, error: BaseException | str | None = None) -> Done:
+        """This attempt failed, as if a handler had raised `error`."""
+        return self._settle(error if isinstance(error, BaseException) else Nacked(error or ""))
+
+    def retry_after(self, delay: Duration) -> Done:
+        """This attempt failed, and the next is due after `delay`."""
+        return self._settle(RetryAfter(delay))
+
+    def reject(self, reason: str = "") -> Done:
+        """No retry can help: it goes dead."""
+        return self._settle(Reject(reason))
+
+    def extend_lease(self, duration: Duration | None = None) -> Done:
+        """Allow `duration` from now to settle it; by default, one more lease."""
+        span = None if duration is None else seconds(duration, "the lease's duration")
+        return self._run(self._pullers.extend(self._job, span))
+
+    def _settle(self, error: BaseException | None) -> Done:
+        if self._settled:
+            raise OutboxError(f"{self.message!r} is settled already: settle each delivery once")
+        self._settled = True
+        return self._run(self._pullers.settle(self._job, error))
+
+    def __repr__(self) -> str:
+        return f"Delivery({self.message!r})"
+
+
+def _pullers_of(relay: Relay) -> Pullers:
+    (lane,) = relay.lanes
+    assert isinstance(lane.workers, Pullers)
+    lane.workers.lane = lane
+    return lane.workers
+
+
+class AsyncSubscription:
+    """Iterate it with `async for`, on its own or inside `async with`."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = replace(setup, hire=Pullers)
+        self._stack = AsyncExitStack()
+        self._pullers: Pullers | None = None
+
+    async def __aenter__(self) -> Self:
+        self._pullers = _pullers_of(
+            await self._stack.enter_async_context(on_this_loop(self._setup))
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """End the iteration, and release whatever is not settled."""
+        self._pullers = None
+        await self._stack.aclose()
+
+    async def get(self, timeout: Duration | None = None) -> Delivery[Awaitable[None]] | None:
+        """The next delivery, or None after `timeout` or once closed."""
+        pullers = _opened(self._pullers)
+        job = await _pull(pullers, timeout)
+        return Delivery(job, pullers, _awaited) if job else None
+
+    async def __aiter__(self) -> AsyncIterator[Delivery[Awaitable[None]]]:
+        async with AsyncExitStack() as stack:
+            if self._pullers is None:
+                await stack.enter_async_context(self)
+            while self._pullers and (delivery := await self.get()):
+                yield delivery
+
+
+class Subscription:
+    """Iterate it with `for`, on its own or inside `with`. Threads may share it."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = replace(setup, hire=Pullers)
+        self._stack = ExitStack()
+        self._open: tuple[Pullers, LoopThread] | None = None
+
+    def __enter__(self) -> Self:
+        relay, thread = self._stack.enter_context(in_background(self._setup))
+        self._open = (_pullers_of(relay), thread)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the iteration, and release whatever is not settled."""
+        self._open = None
+        self._stack.close()
+
+    def get(self, timeout: Duration | None = None) -> Delivery[None] | None:
+        """The next delivery, or None after `timeout` or once closed."""
+        pullers, thread = _opened(self._open)
+        job = thread.call(_pull(pullers, timeout))
+        return Delivery(job, pullers, thread.call) if job else None
+
+    def __iter__(self) -> Iterator[Delivery[None]]:
+        with ExitStack() as stack:
+            if self._open is None:
+                stack.enter_context(self)
+            while self._open and (delivery := self.get()):
+                yield delivery
+
+
+T = TypeVar("T")
+
+
+def _opened(state: T | None) -> T:
+    if state is None:
+        raise OutboxError("the subscription is not open: call get() inside its `with` block")
+    return state
+
+
+def _awaited(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
+    return work
+
+
+async def _pull(pullers: Pullers, timeout: Duration | None) -> Job | None:
+    try:
+        async with asyncio.timeout(
+            None if timeout is None else seconds(timeout, "timeout", zero=True)
+        ):
+            return await pullers.pull()
+    except TimeoutError:
+        return None
