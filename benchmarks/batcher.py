@@ -1,0 +1,141 @@
+"""The Batcher's throughput under backlog, its added latency, and its gain on PostgreSQL.
+
+Run with `python -m benchmarks.batcher`. SA_OUTBOX_POSTGRES_URL names the database.
+"""
+
+import asyncio
+import os
+import statistics
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+
+from sqlalchemy import BigInteger, Column, MetaData, Table, func, insert, make_url, select, text
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
+from sqlalchemy.schema import CreateSchema, DropSchema
+
+from sa_outbox import AsyncOutbox, Batcher
+
+URL = os.environ.get("SA_OUTBOX_POSTGRES_URL", "postgresql://127.0.0.1/test")
+HANDLER_SECONDS, BATCH_SIZE, CONCURRENCY = 0.012, 64, 4
+LIMIT = BATCH_SIZE * CONCURRENCY / HANDLER_SECONDS
+WRITERS, CONNECTIONS = 256, 16
+
+
+async def load(
+    call: Callable[[int], Awaitable[object]], callers: int, seconds: float
+) -> tuple[int, float]:
+    """Have each caller make one call after another; return the number made and their rate."""
+    started = time.perf_counter()
+    made = 0
+
+    async def caller() -> None:
+        nonlocal made
+        while time.perf_counter() - started < seconds:
+            made += 1
+            await call(made)
+
+    await asyncio.gather(*(caller() for _ in range(callers)))
+    return made, made / (time.perf_counter() - started)
+
+
+async def rate_under_backlog() -> float:
+    """Requests answered per second while the queue is never empty."""
+    finished: list[tuple[float, int]] = []
+
+    async def handle(items: list[int]) -> list[int]:
+        await asyncio.sleep(HANDLER_SECONDS)
+        finished.append((time.perf_counter(), len(items)))
+        return items
+
+    async with Batcher(handle, batch_size=BATCH_SIZE, concurrency=CONCURRENCY) as batcher:
+        await load(batcher.submit, callers=2048, seconds=3)
+    # Leave out ten rounds at each end, while the callers start and stop.
+    steady = finished[10 * CONCURRENCY : -10 * CONCURRENCY]
+    return sum(size for _, size in steady[1:]) / (steady[-1][0] - steady[0][0])
+
+
+async def lone_wait() -> float:
+    """The median round trip through an idle Batcher whose handler does nothing."""
+
+    async def echo(items: list[int]) -> list[int]:
+        return items
+
+    waits = []
+    async with Batcher(echo, batch_size=BATCH_SIZE, concurrency=CONCURRENCY) as batcher:
+        for item in range(500):
+            await asyncio.sleep(0.001)
+            started = time.perf_counter()
+            await batcher.submit(item)
+            waits.append(time.perf_counter() - started)
+    return statistics.median(waits)
+
+
+async def write_rates() -> tuple[float, float]:
+    """Writes of a row and a message per second: one transaction each, then batched."""
+
+    schema = f"bench_batcher_{uuid.uuid4().hex[:8]}"
+    url = make_url(URL).set(drivername="postgresql+asyncpg")
+    engine = create_async_engine(url, pool_size=CONNECTIONS, max_overflow=0)
+    sessions = async_sessionmaker(engine)
+    orders = Table("orders", MetaData(schema), Column("number", BigInteger))
+    outbox = AsyncOutbox(engine, schema=schema)
+    outbox.register(sessions)
+    insert_order = insert(orders)
+
+    async def write(numbers: list[int], session: AsyncSession) -> None:
+        rows = [{"number": number} for number in numbers]
+        await session.execute(insert_order, rows)
+        for row in rows:
+            outbox.enqueue(session, "orders.placed", row)
+
+    async def write_alone(number: int) -> None:
+        async with sessions.begin() as session:
+            await write([number], session)
+
+    async def measure(call: Callable[[int], Awaitable[object]]) -> float:
+        warm_up, _ = await load(call, WRITERS, seconds=0.5)
+        made, rate = await load(call, WRITERS, seconds=3)
+        async with engine.begin() as connection:
+            for table in (orders.name, "outbox_messages"):
+                name = text(f"{schema}.{table}")
+                stored = await connection.scalar(select(func.count()).select_from(name))
+                if stored != warm_up + made:
+                    raise RuntimeError(f"{warm_up + made} writes left {stored} rows in {table}")
+                await connection.execute(text(f"TRUNCATE {name}"))
+        return rate
+
+    async with engine.begin() as connection:
+        await connection.execute(CreateSchema(schema))
+        await connection.run_sync(orders.create)
+    try:
+        await outbox.migrate()
+        alone = await measure(write_alone)
+        async with Batcher(
+            write, session_factory=sessions, batch_size=128, concurrency=CONCURRENCY
+        ) as batcher:
+            return alone, await measure(batcher.submit)
+    finally:
+        async with engine.begin() as connection:
+            await connection.execute(DropSchema(schema, cascade=True))
+        await engine.dispose()
+
+
+async def main() -> None:
+    rate, wait = await rate_under_backlog(), await lone_wait()
+    alone, batched = await write_rates()
+    print("| Batcher | Measured | Target |\n|---|---|---|")
+    print(
+        f"| Backlog: {HANDLER_SECONDS * 1000:.0f} ms handler, batches of {BATCH_SIZE}, "
+        f"{CONCURRENCY} at once | {rate:,.0f} requests/s, {rate / LIMIT:.1%} "
+        f"| at least 90% of {LIMIT:,.0f} |"
+    )
+    print(f"| A lone request's extra wait, median | {wait * 1000:.3f} ms | under 0.2 ms |")
+    print(
+        f"| {WRITERS} writers of a row and a message | {batched:,.0f} writes/s against "
+        f"{alone:,.0f} with a transaction each, {batched / alone:.1f}x | at least 10x |"
+    )
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

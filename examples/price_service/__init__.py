@@ -1,0 +1,1 @@
+"""A FastAPI service whose concurrent requests share queries and transactions."""
