@@ -1,0 +1,39 @@
+"""`migrate`."""
+
+import click
+
+from sa_outbox.cli.target import chosen_target, target_argument, target_options
+
+
+@click.command()
+@target_argument
+@click.option("--config", "-c", metavar="FILE", help="Also apply this Alembic config's revisions.")
+@click.option("--sql", is_flag=True, help="Print the statements instead, without connecting.")
+@click.option("--start", type=int, default=0, help="With --sql: the version to upgrade from.")
+@target_options
+def migrate(config: str | None, sql: bool, start: int) -> None:
+    """Create or upgrade the outbox's tables."""
+    from sa_outbox import migrations
+    from sa_outbox.admin.checks import database_name
+    from sa_outbox.cli.connecting import load, parse_url, run_blocking
+
+    target = chosen_target()
+    if config and sql:
+        raise click.UsageError("for the SQL of your own revisions, run `alembic upgrade --sql`")
+    if start and not sql:
+        raise click.UsageError("--start goes with --sql: otherwise the database tells its version")
+    if sql:
+        if target.app is None:  # no driver is needed
+            dialect = parse_url(target.url or "").get_backend_name()
+            schema, prefix = target.schema, target.table_prefix or "outbox_"
+        else:
+            outbox = load(target, may_create=True)
+            dialect = outbox._bound.engine.dialect.name
+            schema, prefix = outbox.schema, outbox.table_prefix
+        script = migrations.upgrade_sql(dialect, schema=schema, table_prefix=prefix, start=start)
+        click.echo(script, nl=False)
+        return
+    outbox = load(target, may_create=True)
+    engine = outbox._bound.engine
+    run_blocking(outbox, lambda: migrations.upgrade(outbox.store, engine, config))
+    click.echo(f"The outbox in {database_name(engine)} is up to date.")
