@@ -1,0 +1,88 @@
+"""What an application does when it starts: bring the schema up to date, or check that it is."""
+
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, TypeAlias
+
+from sqlalchemy import Connection, Engine, select
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.util import greenlet_spawn
+
+from sa_outbox.errors import SchemaError
+from sa_outbox.migrations.revisions import SCHEMA_VERSION
+from sa_outbox.migrations.versions import installed
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.tables import LOCK_COUNT
+from sa_outbox.store.transactions import isolate, transact
+
+if TYPE_CHECKING:
+    from alembic.config import Config
+
+AlembicConfig: TypeAlias = "str | PathLike[str] | Config"
+
+
+def upgrade(
+    store: RelationalOutboxStore, engine: Engine, config: "AlembicConfig | None" = None
+) -> None:
+    """Apply the outbox's pending revisions, then those of the application's Alembic config."""
+    with engine.connect() as connection:
+        isolate(store, connection)
+        if transact(store, connection, partial(_version, store), writes=False) < SCHEMA_VERSION:
+            _apply_revisions(store, connection)
+        # Test fixtures often empty every table.
+        if missing := transact(store, connection, partial(_missing_locks, store), writes=False):
+            restore = partial(store.insert_missing, table=store.tables.locks, rows=missing)
+            transact(store, connection, restore, writes=True)
+    if config is not None:
+        from sa_outbox.migrations.application import upgrade_application
+
+        upgrade_application(store, engine, config)
+
+
+async def upgrade_async(
+    store: RelationalOutboxStore, engine: AsyncEngine, config: "AlembicConfig | None" = None
+) -> None:
+    """`upgrade` on an async engine."""
+    await greenlet_spawn(upgrade, store, engine.sync_engine, config)
+
+
+def check(store: RelationalOutboxStore, connection: Connection) -> None:
+    """Raise `SchemaError` unless this code can run on the database. It only reads."""
+    version = _version(store, connection)
+    if version < SCHEMA_VERSION:
+        found = f"is at schema version {version}" if version else "is unmigrated (version 0)"
+        raise SchemaError(
+            f"{store.tables.messages.fullname} {found}, and this sa-outbox needs version "
+            f"{SCHEMA_VERSION}: call outbox.migrate(), or upgrade_to({SCHEMA_VERSION}) in an "
+            "Alembic revision of your own"
+        )
+
+
+def _version(store: RelationalOutboxStore, connection: Connection) -> int:
+    """The schema's version, unless the server is too old or the schema too new for this code."""
+    store.check_server(connection)
+    version, oldest_code = installed(store, connection)
+    if oldest_code > SCHEMA_VERSION:
+        raise SchemaError(
+            f"{store.tables.messages.fullname} is at schema version {version}, and this "
+            f"sa-outbox knows only version {SCHEMA_VERSION}: upgrade the sa-outbox package"
+        )
+    return version
+
+
+def _apply_revisions(store: RelationalOutboxStore, connection: Connection) -> None:
+    from alembic.migration import MigrationContext
+
+    from sa_outbox.migrations.editor import Editor
+
+    def apply(connection: Connection) -> None:
+        editor = Editor(store, MigrationContext.configure(connection))
+        editor.upgrade(_version(store, connection), SCHEMA_VERSION)
+
+    with store.migration_lock(connection):
+        transact(store, connection, apply, writes=True)
+
+
+def _missing_locks(store: RelationalOutboxStore, connection: Connection) -> list[dict[str, int]]:
+    present = set(connection.scalars(select(store.tables.locks.c.id)))
+    return [{"id": lock} for lock in range(LOCK_COUNT) if lock not in present]

@@ -1,0 +1,120 @@
+"""Fixtures that run a test on every database. `@pytest.mark.databases(...)` narrows the list."""
+
+import shutil
+
+import pytest
+from sqlalchemy import URL
+from sqlalchemy.ext.asyncio import async_sessionmaker
+from sqlalchemy.orm import sessionmaker
+
+import sa_outbox
+from tests.support import servers
+from tests.support.databases import Database, create_on_server
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "databases(*names): run only on these databases")
+
+
+def pytest_report_header():
+    if not servers.offers_sql_server():
+        return f"no SQL Server: set {servers.variable('mssql')} to run the database tests on one"
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if "database_variant" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("databases")
+    names = list(marker.args if marker else servers.DRIVERS)
+    assert set(names) <= set(servers.DRIVERS), f"databases are {', '.join(servers.DRIVERS)}"
+    if "mssql" in names and servers.offers_sql_server():
+        names.append("mssql-snapshot")
+    elif "mssql" in names and len(names) > 1:
+        names.remove("mssql")
+    metafunc.parametrize("database_variant", names)
+
+
+@pytest.fixture(scope="session")
+def migrated_databases():
+    """This process's database on each server, made on first use."""
+    databases = {}
+    with servers.containers:
+        yield databases
+        for database in databases.values():
+            database.drop()
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sqlite") / "template.db"
+    _sqlite(path).migrate()
+    return path
+
+
+@pytest.fixture
+def database(database_variant, migrated_databases, sqlite_template, tmp_path):
+    """A migrated database with no messages and no tables but the outbox's."""
+    if database_variant == "sqlite":
+        return _sqlite(shutil.copy(sqlite_template, tmp_path / "migrated.db"))
+    used = migrated_databases.get(database_variant)
+    if used is not None and used.clean():
+        return used
+    if used is not None:
+        migrated_databases.pop(database_variant).drop()
+    new = migrated_databases[database_variant] = create_on_server(database_variant)
+    new.migrate()
+    return new
+
+
+@pytest.fixture
+def empty_database(database_variant, migrated_databases, tmp_path):
+    """A new database with no tables."""
+    if database_variant == "sqlite":
+        yield _sqlite(tmp_path / "empty.db")
+        return
+    database = create_on_server(database_variant)
+    yield database
+    database.drop()
+
+
+@pytest.fixture
+def engine(database):
+    engine = database.engine()
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+async def async_engine(database):
+    engine = database.async_engine()
+    yield engine
+    await engine.dispose()
+
+
+@pytest.fixture
+def outbox(engine):
+    return sa_outbox.Outbox(engine)
+
+
+@pytest.fixture
+def async_outbox(async_engine):
+    return sa_outbox.AsyncOutbox(async_engine)
+
+
+@pytest.fixture
+def Session(engine, outbox):
+    factory = sessionmaker(engine)
+    outbox.register(factory)
+    return factory
+
+
+@pytest.fixture
+def AsyncSession(async_engine, async_outbox):
+    factory = async_sessionmaker(async_engine)
+    async_outbox.register(factory)
+    return factory
+
+
+def _sqlite(path):
+    return Database("sqlite", URL.create("sqlite", database=str(path)))

@@ -1,0 +1,1 @@
+"""Servers, databases and faults for the tests."""
