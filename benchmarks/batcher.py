@@ -14,7 +14,7 @@ from sqlalchemy import BigInteger, Column, MetaData, Table, func, insert, make_u
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.schema import CreateSchema, DropSchema
 
-from sa_outbox import AsyncOutbox, Batcher
+from sa_outbox import AsyncOutbox, Batcher, Draft
 
 URL = os.environ.get("SA_OUTBOX_POSTGRES_URL", "postgresql://127.0.0.1/test")
 HANDLER_SECONDS, BATCH_SIZE, CONCURRENCY = 0.012, 64, 4
@@ -72,7 +72,7 @@ async def lone_wait() -> float:
 
 
 async def write_rates() -> tuple[float, float]:
-    """Writes of a row and a message per second: one transaction each, then batched."""
+    """Writes of a row and a message per second: one transaction each, then batched (medians)."""
 
     schema = f"bench_batcher_{uuid.uuid4().hex[:8]}"
     url = make_url(URL).set(drivername="postgresql+asyncpg")
@@ -86,16 +86,15 @@ async def write_rates() -> tuple[float, float]:
     async def write(numbers: list[int], session: AsyncSession) -> None:
         rows = [{"number": number} for number in numbers]
         await session.execute(insert_order, rows)
-        for row in rows:
-            outbox.enqueue(session, "orders.placed", row)
+        outbox.enqueue_many(session, [Draft("orders.placed", row) for row in rows])
 
     async def write_alone(number: int) -> None:
         async with sessions.begin() as session:
             await write([number], session)
 
     async def measure(call: Callable[[int], Awaitable[object]]) -> float:
-        warm_up, _ = await load(call, WRITERS, seconds=0.5)
-        made, rate = await load(call, WRITERS, seconds=3)
+        warm_up, _ = await load(call, WRITERS, seconds=0.2)
+        made, rate = await load(call, WRITERS, seconds=1.5)
         async with engine.begin() as connection:
             for table in (orders.name, "outbox_messages"):
                 name = text(f"{schema}.{table}")
@@ -110,11 +109,12 @@ async def write_rates() -> tuple[float, float]:
         await connection.run_sync(orders.create)
     try:
         await outbox.migrate()
-        alone = await measure(write_alone)
         async with Batcher(
             write, session_factory=sessions, batch_size=128, concurrency=CONCURRENCY
         ) as batcher:
-            return alone, await measure(batcher.submit)
+            rounds = [(await measure(write_alone), await measure(batcher.submit)) for _ in range(3)]
+        alone, batched = map(statistics.median, zip(*rounds, strict=True))
+        return alone, batched
     finally:
         async with engine.begin() as connection:
             await connection.execute(DropSchema(schema, cascade=True))

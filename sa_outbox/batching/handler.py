@@ -9,6 +9,7 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 
 from sa_outbox.batching.errors import InvalidResults
 from sa_outbox.errors import ConfigurationError
+from sa_outbox.relay.consumer import is_async
 
 
 class BatchHandler:
@@ -19,7 +20,7 @@ class BatchHandler:
     ) -> None:
         if not callable(function):
             raise ConfigurationError("the handler must be a function that takes a list of items")
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.is_async = is_async(function)
         self._function = function
         self._session_factory = session_factory
         if session_factory is not None:
