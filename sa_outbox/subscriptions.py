@@ -82,11 +82,13 @@ class AsyncSubscription:
         self._setup = replace(setup, hire=Pullers)
         self._stack = AsyncExitStack()
         self._pullers: Pullers | None = None
+        self._is_open = False
 
     async def __aenter__(self) -> Self:
         self._pullers = _pullers_of(
             await self._stack.enter_async_context(on_this_loop(self._setup))
         )
+        self._is_open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -94,7 +96,7 @@ class AsyncSubscription:
 
     async def close(self) -> None:
         """End the iteration, and release whatever is not settled."""
-        self._pullers = None
+        self._is_open = False
         await self._stack.aclose()
 
     async def get(self, timeout: Duration | None = None) -> Delivery[Awaitable[None]] | None:
@@ -105,9 +107,9 @@ class AsyncSubscription:
 
     async def __aiter__(self) -> AsyncIterator[Delivery[Awaitable[None]]]:
         async with AsyncExitStack() as stack:
-            if self._pullers is None:
+            if not self._is_open:
                 await stack.enter_async_context(self)
-            while self._pullers and (delivery := await self.get()):
+            while delivery := await self.get():
                 yield delivery
 
 
@@ -117,11 +119,13 @@ class Subscription:
     def __init__(self, setup: Setup) -> None:
         self._setup = replace(setup, hire=Pullers)
         self._stack = ExitStack()
-        self._open: tuple[Pullers, LoopThread] | None = None
+        self._running: tuple[Pullers, LoopThread] | None = None
+        self._is_open = False
 
     def __enter__(self) -> Self:
         relay, thread = self._stack.enter_context(in_background(self._setup))
-        self._open = (_pullers_of(relay), thread)
+        self._running = (_pullers_of(relay), thread)
+        self._is_open = True
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -129,20 +133,20 @@ class Subscription:
 
     def close(self) -> None:
         """End the iteration, and release whatever is not settled."""
-        self._open = None
+        self._is_open = False
         self._stack.close()
 
     def get(self, timeout: Duration | None = None) -> Delivery[None] | None:
         """The next delivery, or None after `timeout` or once closed."""
-        pullers, thread = _opened(self._open)
-        job = thread.call(_pull(pullers, timeout))
+        pullers, thread = _opened(self._running)
+        job = thread.call(_pull(pullers, timeout)) if self._is_open else None
         return Delivery(job, pullers, thread.call) if job else None
 
     def __iter__(self) -> Iterator[Delivery[None]]:
         with ExitStack() as stack:
-            if self._open is None:
+            if not self._is_open:
                 stack.enter_context(self)
-            while self._open and (delivery := self.get()):
+            while delivery := self.get():
                 yield delivery
 
 

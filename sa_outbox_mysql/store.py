@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from importlib.metadata import version
 from typing import Any, ClassVar
 
 from sqlalchemy import Alias, Connection, Delete, FromClause, Index, Table, Update, text
@@ -13,6 +14,12 @@ from sa_outbox.errors import SchemaError
 from sa_outbox.store.base import FROZEN_AFTER, Query, RelationalOutboxStore, Statement
 from sa_outbox_mysql.migration_lock import migration_lock
 from sa_outbox_mysql.types import Blob, ExactText
+
+_OLD_TRANSACTIONS = text(
+    "SELECT trx_mysql_thread_id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) "
+    "FROM information_schema.innodb_trx WHERE trx_mysql_thread_id <> CONNECTION_ID() "
+    "AND TIMESTAMPDIFF(SECOND, trx_started, NOW()) >= :old_after ORDER BY trx_started LIMIT 5"
+)
 
 
 class MySQLStore(RelationalOutboxStore):
@@ -64,13 +71,38 @@ class MySQLStore(RelationalOutboxStore):
     def check_server(self, connection: Connection) -> None:
         mariadb = getattr(connection.dialect, "is_mariadb", False)
         name, oldest = ("MariaDB", (10, 6)) if mariadb else ("MySQL", (8, 0, 13))
-        version = connection.dialect.server_version_info or ()
-        if version < oldest:
-            found, needed = (".".join(map(str, parts)) for parts in (version, oldest))
+        running = connection.dialect.server_version_info or ()
+        if running < oldest:
+            found, needed = (".".join(map(str, parts)) for parts in (running, oldest))
             raise SchemaError(f"{name} {found} is too old: use {needed} or later")
 
     def adopt(self, connection: Connection) -> None:
         connection.exec_driver_sql(f"SET SESSION wait_timeout = {FROZEN_AFTER}")
+
+    def warnings(self, connection: Connection, old_after: float) -> list[str]:
+        try:
+            old = connection.execute(_OLD_TRANSACTIONS, {"old_after": old_after}).all()
+        except DBAPIError as error:
+            if _code(error) != 1227:  # it takes the PROCESS privilege
+                raise
+            old = []
+        return _driver_warnings(connection.dialect.driver) + [
+            f"a transaction has been open for {age:,} s, which keeps InnoDB from purging "
+            f"delivered rows: end it, if need be with KILL {session}"
+            for session, age in old
+        ]
+
+
+def _driver_warnings(driver: str) -> list[str]:
+    if driver != "aiomysql":
+        return []
+    ours, theirs = version("aiomysql"), version("pymysql")
+    if not ours.startswith("0.3.") or tuple(map(int, theirs.split(".")[:2])) < (1, 2):
+        return []
+    return [
+        f"aiomysql {ours} with PyMySQL {theirs} fails on your own bytes parameters "
+        "(the outbox's are unaffected): use mysql+asyncmy://, or install 'pymysql<1.2'"
+    ]
 
 
 def _code(error: DBAPIError) -> object:

@@ -9,7 +9,7 @@ from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 
 def _first(store: RelationalOutboxStore, *where: ColumnElement[bool]) -> Query:
     messages, key = store.tables.messages, store.tables.queue_index.columns
-    return select(*key, messages.c.weight).where(*where).order_by(*key).limit(1)
+    return select(*key, messages.c.weight).where(*where, store.unclaimed()).order_by(*key).limit(1)
 
 
 def _hopping(start: Query, step: Any) -> Any:

@@ -8,6 +8,7 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Connection,
+    CursorResult,
     FromClause,
     Integer,
     String,
@@ -51,6 +52,20 @@ _SETTINGS = {
 }
 _DURABLE = "SELECT " + ", ".join(f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items())
 _HASTY = _DURABLE + ", set_config('synchronous_commit', 'off', true)"
+
+_STORAGE = (
+    "fillfactor = 45",  # a leased version fits beside each row, and so needs no index entry
+    "autovacuum_vacuum_scale_factor = 0",
+    "autovacuum_vacuum_threshold = 10000",
+    "vacuum_truncate = false",  # its exclusive lock would stall the application's inserts
+)
+_OLD_TRANSACTIONS = text(
+    "SELECT pid, CAST(date_part('epoch', clock_timestamp() - xact_start) AS BIGINT) "
+    "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid() "
+    "AND (backend_xid IS NOT NULL OR (backend_xmin IS NOT NULL AND datname = current_database())) "
+    "AND date_part('epoch', clock_timestamp() - xact_start) >= :old_after "
+    "ORDER BY xact_start LIMIT 5"
+)
 
 
 class PostgresStore(RelationalOutboxStore):
@@ -108,12 +123,23 @@ class PostgresStore(RelationalOutboxStore):
     def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:
         connection.exec_driver_sql(_DURABLE if durable else _HASTY).close()
 
+    def churn_sql(self, table: str) -> Sequence[str]:
+        return [f"ALTER TABLE {table} SET ({', '.join(_STORAGE)})"]
+
+    def warnings(self, connection: Connection, old_after: float) -> list[str]:
+        return [
+            f"a transaction has been open for {age:,} s, which keeps vacuum from removing "
+            f"delivered rows: end it, if need be with SELECT pg_terminate_backend({pid})"
+            for pid, age in connection.execute(_OLD_TRANSACTIONS, {"old_after": old_after})
+        ]
+
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         if len(fetches) <= 1:
-            return super().fetch_locked(connection, fetches)
+            query = self.single_fetch()
+            return [_bare_rows(connection.execute(query, fetch._asdict())) for fetch in fetches]
         arrays = dict(zip(Fetch._fields, map(list, zip(*fetches, strict=True)), strict=True))
         found: list[list[Sequence[Any]]] = [[] for _ in fetches]
-        for row in connection.execute(self._lateral_fetch(), arrays).all():
+        for row in _bare_rows(connection.execute(self._lateral_fetch(), arrays)):
             found[row[0] - 1].append(row[1:])
         return list(found)
 
@@ -149,6 +175,15 @@ class _Array(ARRAY[Any]):
 
     def bind_processor(self, dialect: object) -> None:
         return None
+
+
+def _bare_rows(result: CursorResult[Any]) -> Rows:
+    """The driver's own rows: wrapping thousands at a time keeps the garbage collector busy."""
+    with result:
+        rows: Rows = (
+            result.cursor.fetchall() if result.dialect.returns_native_bytes else result.all()
+        )
+        return rows
 
 
 def _sqlstate(error: DBAPIError) -> str | None:

@@ -17,7 +17,7 @@ from sa_outbox.facade.producing import Producing
 from sa_outbox.options import Duration
 from sa_outbox.relay import draining, hosting
 from sa_outbox.relay.consumer import Policies
-from sa_outbox.store import removal
+from sa_outbox.store import admission, removal
 from sa_outbox.store.transactions import transact_pooled
 from sa_outbox.subscriptions import AsyncSubscription, Subscription
 
@@ -34,6 +34,11 @@ class BaseOutbox(Producing, Consuming):
         return transact_pooled(self.store, self._bound.engine, work, writes=writes)
 
     def _cancel(self, message_id: Key) -> bool:
+        # Otherwise a repeat that awaits its verdict would pass for the message itself.
+        while (
+            self._transact(partial(admission.admit, self.store), writes=True)[0] == admission.BATCH
+        ):
+            pass
         cancel = partial(removal.cancel, self.store, message_id=str(message_id))
         if cancelled := self._transact(cancel, writes=True) > 0:
             self._bound.wakeups.announce()  # it may have held up others

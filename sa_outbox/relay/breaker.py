@@ -67,12 +67,15 @@ class Breaker:
         """After a failed call: open if it looks like an outage, and say whether that is news."""
         # Calls that were already under way at the last trip tell nothing new.
         if (self.is_open or len(self._failing) >= _TRIP_AFTER) and started >= self._opened_at:
-            self._trips += 1
-            return self.open_for(_pause(self._trips))
+            return self.open_for(0)
         return False
 
-    def open_for(self, pause: float) -> bool:
+    def open_for(self, asked: float) -> bool:
+        """Pause for as long as the destination asked, and at least for the growing back-off."""
         was_open, self.is_open, self.wary = self.is_open, True, True
-        self._opened_at = monotonic()
-        self.resume_at = max(self.resume_at if was_open else 0, self._opened_at + pause)
+        now = self._opened_at = monotonic()
+        if not was_open or now >= self.resume_at:
+            self._trips += 1
+            self.resume_at = now + _pause(self._trips)
+        self.resume_at = max(self.resume_at, now + asked)
         return not was_open

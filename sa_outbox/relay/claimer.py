@@ -1,6 +1,6 @@
 """The claim transaction: plan, fetch, sort, lease."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -14,7 +14,7 @@ from sa_outbox.relay.schedule import Portion, Schedule, interleave
 from sa_outbox.store import moves, permits
 from sa_outbox.store.base import INLINE_BYTES, RelationalOutboxStore
 from sa_outbox.store.presence import TopicSettings
-from sa_outbox.store.rows import Offers, offer
+from sa_outbox.store.rows import Flow, Offers, offer
 from sa_outbox.store.tables import PARKED
 
 
@@ -24,6 +24,7 @@ class Claim:
     leases: list[Lease] = field(default_factory=list)
     set_aside: int = 0
     closed_until: float = 0.0
+    at_cap: list[Flow] = field(default_factory=list)
 
 
 class Claimer:
@@ -38,20 +39,17 @@ class Claimer:
         portions = schedule.plan(connection, room.messages, settings.paused, room.suspect)
         quotas = {throttle.name for throttle in consumer.throttles}
         if consumer.max_per_fairness_key:
-            quotas |= {portion.queue.topic for portion in portions}
+            quotas.add(consumer.pattern.text)
         permits.lock_quotas(store, connection, quotas)
+        planned = portions
         if consumer.max_per_fairness_key:
             portions = self._within_cap(connection, portions, consumer.max_per_fairness_key)
-        fetched = store.fetch(connection, [portion.fetch for portion in portions])
-        for portion, rows in zip(portions, fetched, strict=True):
-            flow = portion.tenant.flow
-            portion.jobs = [Job(*row, flow) for row in rows]  # type: ignore[call-arg]
-            if rows:
-                portion.tenant.weight = max(1, portion.jobs[-1].weight)
+        self._fetch(connection, portions)
 
         gate = Gate(store, connection, consumer.throttles, room)
         gate.sort(interleave(portions))
-        leases = self._lease(connection, gate.leased, settings, gate.permits_until)
+        in_place = room.is_brisk and not quotas and not gate.met_keys
+        leases = self._lease(connection, gate.leased, settings, gate.permits_until, in_place)
         if large := {job.seq: job for job in gate.leased if job.size > INLINE_BYTES}:
             for seq, body in moves.bodies(store, connection, list(large)).items():
                 large[seq].body = body
@@ -61,19 +59,28 @@ class Claimer:
         aside = {job.seq for jobs in gate.aside.values() for job in jobs}
         schedule.account(portions, aside, gate.left)
         self._follow(gate, portions)
-        return Claim(gate.leased, leases, len(aside), gate.closed_until)
+        at_cap = [portion.tenant.flow for portion in planned if portion.share <= 0]
+        return Claim(gate.leased, leases, len(aside), gate.closed_until, at_cap)
+
+    def _fetch(self, connection: Connection, portions: list[Portion]) -> None:
+        fetched = self._store.fetch(connection, [portion.fetch for portion in portions])
+        for portion, rows in zip(portions, fetched, strict=True):
+            flow = portion.tenant.flow
+            portion.jobs = [Job(*row, flow) for row in rows]  # type: ignore[call-arg]
+            if rows:
+                portion.tenant.weight = max(1, portion.jobs[-1].weight)
 
     def _within_cap(
         self, connection: Connection, portions: list[Portion], cap: int
     ) -> list[Portion]:
-        topics = sorted({portion.queue.topic for portion in portions})
-        busy = moves.in_flight(self._store, connection, topics)
+        busy: Counter[str] = Counter()
+        for (topic, fairness_key), count in moves.in_flight(self._store, connection).items():
+            if self._consumer.pattern.matches(topic):
+                busy[fairness_key] += count
         for portion in portions:
-            _, topic, fairness_key = portion.tenant.flow
-            if fairness_key:
-                used = busy.get((topic, fairness_key), 0)
-                portion.share, portion.extra = min(portion.share, cap - used), 0
-                busy[topic, fairness_key] = used + max(0, portion.share)
+            if fairness_key := portion.tenant.flow[2]:
+                portion.share, portion.extra = min(portion.share, cap - busy[fairness_key]), 0
+                busy[fairness_key] += max(0, portion.share)
             if portion.share <= 0:
                 self.schedule.drop(portion)
         return [portion for portion in portions if portion.share > 0]
@@ -84,6 +91,7 @@ class Claimer:
         jobs: list[Job],
         settings: TopicSettings,
         permits_until: float,
+        in_place: bool,
     ) -> list[Lease]:
         default = micros(self._consumer.lease)
         by_span: dict[int, list[Job]] = {default: jobs} if jobs else {}
@@ -95,7 +103,7 @@ class Claimer:
         for span, group in by_span.items():
             now, seconds, seqs = monotonic(), span / 1e6, [job.seq for job in group]
             token = moves.new_token()
-            moves.lease(self._store, connection, seqs, token, span)
+            moves.lease(self._store, connection, seqs, token, span, in_place=in_place)
             lease = Lease(
                 token, seconds, now, set(seqs), now + seconds, now + seconds / 3, permits_until
             )

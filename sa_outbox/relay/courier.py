@@ -66,6 +66,7 @@ class Courier:
 
     def succeed(self, job: Job, started: float, now: float) -> None:
         """The short way to `finish` one job that went well."""
+        job.message = None  # kept until settlement, it would reach the oldest generation
         self.holdings.deliver(job)
         if self.breaker.wary:
             with self._judging:
@@ -82,6 +83,7 @@ class Courier:
                 if job.run and job.run.failed:  # an earlier one of this batch
                     holdings.give_back(job, RELEASED)
                 elif error is None:
+                    job.message = None
                     holdings.deliver(job)
                     delivered.append(job.seq)
                 elif not isinstance(error, Unavailable) or (
@@ -135,7 +137,7 @@ class Courier:
             self._pace.permit_lapsed()
             outcome = RELEASED
         elif job.attempts >= self._max_attempts:
-            outcome = self._dead(f"it has used {job.attempts} of {self._max_attempts} attempts")
+            outcome = self._dead(None)  # the limit was lowered; its last error stands
         elif job.crashes >= DEAD_AFTER:
             outcome = self._dead(
                 f"its relay died or froze all {job.crashes} times that it was held"
@@ -148,12 +150,16 @@ class Courier:
                 outcome = self._dead(f"it cannot be decoded: {failures.describe(error)}")
         if not behind:
             if outcome is not RELEASED:
-                log.error("message %r is dead: %s", job.id, (outcome.error or "").partition(":")[0])
+                log.error(
+                    "message %r is dead: %s",
+                    job.id,
+                    (outcome.error or "no attempts left").partition(":")[0],
+                )
             self.holdings.give_back(job, outcome)
             self._on_finish()
         return False
 
-    def _dead(self, reason: str) -> Outcome:
+    def _dead(self, reason: str | None) -> Outcome:
         return failures.dead(self.consumer, reason, charged=False)
 
     def _open(self, job: Job) -> Message:

@@ -47,14 +47,14 @@ def own_error(error: BaseException) -> str:
     return describe(error) if isinstance(error, OSError | OutboxError) else for_log(error)
 
 
-def dead(consumer: Consumer, reason: str, *, charged: bool) -> Outcome:
+def dead(consumer: Consumer, reason: str | None, *, charged: bool) -> Outcome:
     return Outcome(DEAD, 0, reason, charged, holds_key=not consumer.skip_dead)
 
 
 def judge(
     consumer: Consumer, hooks: Sequence[FailureHook], message: Message, error: BaseException
 ) -> Outcome:
-    """Spend an attempt: the first hook with an answer decides what follows, else the policy."""
+    """Spend an attempt. If any is left, the first hook with an answer decides, else the policy."""
     for hook in hooks:
         try:
             answer = hook(message, error)
@@ -67,13 +67,11 @@ def judge(
         except Exception as broken:
             log.error("on_failure hook %s raised %s", name_of(hook), for_log(broken))
     else:
-        if message.attempt >= consumer.retry.max_attempts:
-            delay = None
-        elif isinstance(error, Reject | RetryAfter):
+        if isinstance(error, Reject | RetryAfter):
             delay = _delay_of(error)
         else:
             delay = consumer.retry.delay(message.attempt)
-    if delay is None:
+    if delay is None or message.attempt >= consumer.retry.max_attempts:
         log.error("%r is dead after %s", message, for_log(error))
         return dead(consumer, describe(error), charged=True)
     level = logging.DEBUG if isinstance(error, RetryAfter) else logging.WARNING

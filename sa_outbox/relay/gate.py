@@ -34,6 +34,8 @@ class Room:
     """Whether it may run one."""
     lapse: float = 0.0
     """Seconds within which a permit must be used."""
+    is_brisk: bool = False
+    """Whether its messages are gone again within moments."""
 
 
 class Gate:
@@ -55,6 +57,7 @@ class Gate:
         self.aside: defaultdict[int, list[Job]] = defaultdict(list)
         """By the state to move to."""
         self.left: set[int] = set()
+        self.met_keys = False
         self.permits_until = math.inf
         self.reopens: dict[int, float] = {}
         """When each spent bucket has a permit again."""
@@ -139,6 +142,7 @@ class Gate:
                 by_key.setdefault(key, []).append(job)
         if not by_key:
             return jobs, set()
+        self.met_keys = True
         runs = {key: [job.seq for job in run] for key, run in by_key.items()}
         if any(len(seqs) > 1 and seqs != sorted(seqs) for seqs in runs.values()):
             # Order outranks fairness: a key keeps its turns, but fills them oldest first.

@@ -4,13 +4,14 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from sa_outbox.capture.drafts import new_id
 from sa_outbox.relay.shared import Shared
-from sa_outbox.store import presence
+from sa_outbox.store import permits, presence
 from sa_outbox.store.presence import HEARTBEAT, RelayReport
 
 
@@ -30,15 +31,22 @@ class Heartbeat:
         self._written: RelayReport | None = None
         self._gone: list[RelayReport] = []
 
-    def join(self, connection: Connection) -> None:
+    async def join(self) -> None:
         """Refuse to start beside a relay that means something else by a throttle's name."""
-        self._report.started_at = self._store.now(connection)
+        presence.running_here.add(self._report.id)
+        await self._shared.database.run(self._join, writes=bool(self._report.throttles))
+
+    def _join(self, connection: Connection) -> None:
+        report = self._report
+        permits.lock_quotas(self._store, connection, [t.name for t in report.throttles])
+        report.started_at = self._store.now(connection)
         live, self._gone = presence.roll_call(self._store, connection)
         for relay in live:
             where = f"by the running relay on {relay.host} (process {relay.pid})"
-            for theirs in relay.throttles:
-                for ours in self._report.throttles:
-                    ours.require_same(theirs, where)
+            for ours, theirs in product(report.throttles, relay.throttles):
+                ours.require_same(theirs, where)
+        if report.throttles:
+            self._write(report, connection)
 
     async def beat(self) -> float:
         tally = self._shared.tally
@@ -58,7 +66,9 @@ class Heartbeat:
 
     async def leave(self) -> None:
         forget = partial(presence.forget, self._store, relay_id=self._report.id)
-        await self._shared.database.run(forget, writes=True, durable=False)
+        presence.running_here.discard(self._report.id)
+        if self._report.started_at:
+            await self._shared.database.run(forget, writes=True, durable=False)
 
     def _write(self, report: RelayReport, connection: Connection) -> None:
         for relay in self._gone:

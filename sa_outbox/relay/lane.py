@@ -19,12 +19,12 @@ from sa_outbox.relay.signal import Signal
 from sa_outbox.relay.workers import Workers
 from sa_outbox.store.base import Front
 from sa_outbox.store.rows import Flow, Offers, offer
-from sa_outbox.store.tables import READY
 
 MOST_BYTES = 32 * 1024 * 1024
 """Of payloads that one lane holds, unless its workers need more to have one each."""
 
 _MOST_UNSETTLED = 4 * MOST_PER_CLAIM
+_BRISK = 500
 _HOARDING = 1.0
 """Seconds of waiting after which messages go back, for other relays and other keys."""
 
@@ -48,14 +48,18 @@ class Lane:
         self._has_suspects = False
         self._claiming = False
         self._refill_at = 0
+        self._at_cap: set[Flow] = set()
+        self._below_cap: set[str] = set()
 
     def offer(self, flow: Flow, after_seq: int) -> None:
         offer(self._offers, flow, after_seq)
         self._changed.set()
 
-    def survey(self, front: Front) -> None:
+    def survey(self, front: Front) -> bool:
+        """Hear of a queue; say whether it could be claimed from now."""
         self._fronts[front[:2]] = front
         self._changed.set()
+        return self._next_claim() <= monotonic()
 
     def nudge(self) -> None:
         self._changed.set()
@@ -113,12 +117,19 @@ class Lane:
             self._changed.set()
 
     def _settled(self, jobs: list[Job]) -> None:
-        if self.consumer.max_per_fairness_key:
-            for _, topic, fairness_key in {job.flow for job in jobs}:
-                self.offer((READY, topic, fairness_key), 0)
+        if self._at_cap or (self._claiming and self.consumer.max_per_fairness_key):
+            self._below_cap |= {job.flow[2] for job in jobs}
+            self._offer_below_cap()
         if self._shared.suspect_lane is self and any(job.is_suspect for job in jobs):
             self._shared.release_suspect()
         self._changed.set()
+
+    def _offer_below_cap(self) -> None:
+        for flow in [flow for flow in self._at_cap if flow[2] in self._below_cap]:
+            self._at_cap.remove(flow)
+            self.offer(flow, 0)
+        if not self._claiming:  # else that claim may yet report them as at their cap
+            self._below_cap.clear()
 
     def _may_run_suspect(self) -> bool:
         return self._has_suspects and self._shared.suspect_lane is None
@@ -160,6 +171,7 @@ class Lane:
             tokens=list(holdings.leases),
             suspect=self._may_run_suspect(),
             lapse=pace.lapse(),
+            is_brisk=pace.ahead(workers) >= _BRISK,
         )
 
     async def _claim(self, room: Room) -> None:
@@ -191,6 +203,8 @@ class Lane:
             if room.suspect and not any(job.is_suspect for job in claim.jobs):
                 shared.release_suspect()
         self._closed_until = claim.closed_until
+        self._at_cap.update(claim.at_cap)
+        self._offer_below_cap()
         shared.tally.set_aside += claim.set_aside
         if not claim.jobs:
             if (

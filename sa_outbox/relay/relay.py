@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Engine
 
 from sa_outbox import migrations
 from sa_outbox.relay.consumer import Consumer
@@ -69,11 +70,8 @@ class Relay:
         """Check the database and begin. Whether or not this raises, `stop` must follow."""
         setup, shared, store = self._setup, self.shared, self.shared.database.store
 
-        def check(connection: Connection) -> None:
-            migrations.check(store, connection)
-            self._heartbeat.join(connection)
-
-        await shared.database.run(check, writes=False)
+        await shared.database.run(partial(migrations.check, store), writes=False)
+        await self._heartbeat.join()
         setup.wakeups.add(self)
         self._claiming = [_spawn(lane.claim_forever()) for lane in self.lanes]
         chores = [*self._upkeep.chores, Chore("reporting", self._heartbeat.beat)]
@@ -101,6 +99,7 @@ class Relay:
                 await shared.settled_down.wait(0.1)
             for error, _ in shared.errors.values():
                 raise error
+        await self._upkeep.pruning.once()
         return shared.tally.delivered
 
     def wake(self, flows: Collection[Flow] | None) -> bool:
@@ -150,8 +149,9 @@ class Relay:
                 task.cancel()
             await asyncio.gather(*self._vital(), return_exceptions=True)
             closers = dict.fromkeys(lane.consumer.close for lane in self.lanes)
-            farewells = [self._heartbeat.leave] if self._tasks else []
-            await asyncio.gather(*(_briefly(call) for call in (*closers, *farewells) if call))
+            await asyncio.gather(
+                *(_briefly(call) for call in (*closers, self._heartbeat.leave) if call)
+            )
             for lane in self.lanes:
                 lane.settler.abandon()
             await shared.database.close()

@@ -106,8 +106,7 @@ class Upkeep:
         found = self._has_new
         for front in fronts:
             if (lane := shared.lane_for(front.topic)) and front.topic not in shared.settings.paused:
-                lane.survey(front)
-                found |= front.state >= READY
+                found |= lane.survey(front) and front.state >= READY
         if found:
             self._poll = max(_BUSY_POLL, 10 * cost)
         else:

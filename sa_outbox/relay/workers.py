@@ -127,7 +127,7 @@ class Tasks(_Callers):
             return
         if self._idle:
             self._waking = True
-            self._idle.pop().set_result(None)
+            _ring(self._idle.pop())
         elif len(self._workers) < self.count:
             self._waking = True
             self._workers.append(worker := _Worker())
@@ -135,7 +135,7 @@ class Tasks(_Callers):
 
     def stop(self) -> None:
         while self._idle:
-            self._idle.pop().set_result(None)
+            _ring(self._idle.pop())
 
     def interrupt(self) -> None:
         for worker in self._workers:
@@ -160,14 +160,12 @@ class Tasks(_Callers):
             taken, argument = self._take(now)
             if not taken:
                 self._idle.append(bell := self._loop.create_future())
-                await asyncio.shield(bell)
+                await bell
                 self._waking = False
                 continue
-            if self._ready and not self._waking:
-                self.wake()
             worker.started = now
             try:
-                result = await _isolated(call(argument), fresh_context())
+                result = await _isolated(call(argument), fresh_context(), self._wake_next)
             except (GeneratorExit, KeyboardInterrupt):
                 raise
             except BaseException as error:
@@ -179,6 +177,10 @@ class Tasks(_Callers):
                 assert worker.task is not None
                 worker.timed_out = False
                 worker.task.uncancel()
+
+    def _wake_next(self) -> None:
+        if self._ready:
+            self.wake()
 
     def _end_slice(self) -> None:
         self._slice_ends = math.inf
@@ -195,8 +197,15 @@ class Tasks(_Callers):
         self._raised(taken, error, started)
 
 
+def _ring(bell: asyncio.Future[None]) -> None:
+    if not bell.cancelled():  # as all are when a loop shuts down
+        bell.set_result(None)
+
+
 @types.coroutine
-def _isolated(coroutine: Coroutine[Any, Any, Any], context: Context) -> Generator[Any, Any, Any]:
+def _isolated(
+    coroutine: Coroutine[Any, Any, Any], context: Context, on_wait: Callable[[], None]
+) -> Generator[Any, Any, Any]:
     """Await in a context of its own, as a new task would, at a fraction of the cost."""
     resume: Callable[[Any], Any] = coroutine.send
     value: Any = None
@@ -205,6 +214,7 @@ def _isolated(coroutine: Coroutine[Any, Any, Any], context: Context) -> Generato
             awaited = context.run(resume, value)
         except StopIteration as done:
             return done.value
+        on_wait()
         try:
             resume, value = coroutine.send, (yield awaited)
         except BaseException as error:

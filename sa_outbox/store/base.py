@@ -211,6 +211,14 @@ class RelationalOutboxStore(ABC):
     def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:  # noqa: B027
         """Set up one of the outbox's transactions. One not `durable` may be lost in a crash."""
 
+    def churn_sql(self, table: str) -> Sequence[str]:
+        """DDL that suits a table, named as in SQL, to rows that live for moments."""
+        return ()
+
+    def warnings(self, connection: Connection, old_after: float) -> list[str]:
+        """What `doctor` should report, such as a transaction open for `old_after` seconds."""
+        return []
+
     def autocommits(self, connection: Connection) -> bool:
         """Whether the driver commits each statement by itself."""
         driver = connection.connection.dbapi_connection
@@ -230,7 +238,7 @@ class RelationalOutboxStore(ABC):
 
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         """The rows of `fetch_query` for each fetch."""
-        query = self._single_fetch()
+        query = self.single_fetch()
         return [connection.execute(query, fetch._asdict()).all() for fetch in fetches]
 
     def queues(self, connection: Connection, lowest: int, highest: int) -> list[Front]:
@@ -285,10 +293,10 @@ class RelationalOutboxStore(ABC):
         messages, topics = self.tables.messages, self.tables.topics
         c, size = messages.c, self.byte_length(messages.c.body)
         query = (
-            select(c.seq, c.id, c.weight, c.order_hash, c.envelope, c.attempts, c.crashes)
-            .add_columns(c.created_at, size.label("size"))
+            select(c.seq, c.id, c.weight, c.order_hash, c.envelope, c.attempts)
+            .add_columns(self.crashes_by_now().label("crashes"), c.created_at, size.label("size"))
             .add_columns(case((size <= literal_column(str(INLINE_BYTES)), c.body)).label("body"))
-            .where(c.state == state, c.topic == topic)
+            .where(c.state == state, c.topic == topic, self.unclaimed())
             # An equality here would let a planner walk the primary key past every held message.
             .where(self.beyond((c.fairness_key, c.seq), (fairness_key, after_seq)))
             .where(c.fairness_key <= fairness_key)
@@ -301,6 +309,16 @@ class RelationalOutboxStore(ABC):
         )
         pinned = self.pinned(query, messages, self.tables.queue_index)
         return self.locking(pinned, messages, skip=True)
+
+    def unclaimed(self) -> ColumnElement[bool]:
+        """Whether a row in a queue is free of a lease in place (see `moves.lease`)."""
+        until = self.tables.messages.c.lease_until
+        return until.is_(None) | (until <= self.clock)
+
+    def crashes_by_now(self) -> ColumnElement[int]:
+        """For an unclaimed row: its lost leases, counting one in place that has run out."""
+        c = self.tables.messages.c
+        return case((c.token.is_(None), c.crashes), else_=c.crashes + literal_column("1"))
 
     def lock(self, connection: Connection, locks: Iterable[int]) -> None:
         """Hold these rows of the locks table until the transaction ends."""
@@ -347,8 +365,8 @@ class RelationalOutboxStore(ABC):
     def updating(self, **values: Any) -> Update:
         """An UPDATE of the messages whose `seq` is among `keys`, for `change`."""
         messages = self.tables.messages
-        statement = update(messages).where(self.among(messages.c.seq, "keys")).values(values)
-        return self.pinned(statement, messages, None)
+        statement = update(messages).where(self.among(messages.c.seq, "keys"))
+        return self.pinned(statement.values(values) if values else statement, messages, None)
 
     def deleting(self) -> Delete:
         """A DELETE of the messages whose `seq` is among `keys`, for `change`."""
@@ -379,14 +397,14 @@ class RelationalOutboxStore(ABC):
         query: Query = (
             select(*key, messages.c.weight)
             .where(self.beyond(key, [bindparam(column.name, type_=column.type) for column in key]))
-            .where(messages.c.state <= bindparam("highest"))
+            .where(messages.c.state <= bindparam("highest"), self.unclaimed())
             .order_by(*key)
             .limit(_WINDOW)
         )
         return self.pinned(query, messages, self.tables.queue_index)
 
     @built_once
-    def _single_fetch(self) -> Query:
+    def single_fetch(self) -> Query:
         c = self.tables.messages.c
         return self.fetch_query(
             bindparam("state", type_=BigInteger),

@@ -15,10 +15,21 @@ def new_token() -> int:
 
 
 def lease(
-    store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int], token: int, span: int
+    store: RelationalOutboxStore,
+    connection: Connection,
+    seqs: Sequence[int],
+    token: int,
+    span: int,
+    *,
+    in_place: bool = False,
 ) -> None:
-    """Lease rows that this transaction has locked."""
-    store.change(connection, _lease(store), seqs, held=token, span=span)
+    """Lease rows that this transaction has locked.
+
+    A lease `in_place` leaves their state, and so every index, alone, which halves its cost. Only
+    a fetch can find such rows: it suits unordered ones that will be gone in a moment. If they are
+    not, their first renewal makes them LEASED; if their relay dies, a fetch takes them over.
+    """
+    store.change(connection, _lease(store, in_place), seqs, held=token, span=span)
 
 
 def renew(
@@ -41,11 +52,9 @@ def bodies(
     return dict(store.select(connection, _bodies(store), seqs))
 
 
-def in_flight(
-    store: RelationalOutboxStore, connection: Connection, topics: Sequence[str]
-) -> dict[tuple[str, str], int]:
+def in_flight(store: RelationalOutboxStore, connection: Connection) -> dict[tuple[str, str], int]:
     """Leased messages by topic and fairness key."""
-    rows = store.select(connection, _in_flight(store), topics)
+    rows = connection.execute(_in_flight(store))
     return {(topic, fairness_key): count for topic, fairness_key, count in rows}
 
 
@@ -67,18 +76,24 @@ def after(store: RelationalOutboxStore, name: str) -> Any:
 
 
 @built_once
-def _lease(store: RelationalOutboxStore) -> Update:
-    return store.updating(state=LEASED, token=bindparam("held"), lease_until=after(store, "span"))
+def _lease(store: RelationalOutboxStore, in_place: bool) -> Update:
+    state = {} if in_place else {"state": LEASED}
+    return _taking(store, token=bindparam("held"), lease_until=after(store, "span"), **state)
+
+
+def _taking(store: RelationalOutboxStore, **values: Any) -> Update:
+    # MySQL assigns from left to right, and the count must see the old token.
+    return store.updating().ordered_values(("crashes", store.crashes_by_now()), *values.items())
 
 
 @built_once
 def _renew(store: RelationalOutboxStore) -> Update:
-    return fenced(store, lease_until=after(store, "span"))
+    return fenced(store, state=LEASED, lease_until=after(store, "span"))
 
 
 @built_once
 def _move(store: RelationalOutboxStore) -> Update:
-    return store.updating(state=bindparam("to"), due_at=None)
+    return _taking(store, state=bindparam("to"), due_at=None, token=None, lease_until=None)
 
 
 @built_once
@@ -90,4 +105,4 @@ def _bodies(store: RelationalOutboxStore) -> Query:
 def _in_flight(store: RelationalOutboxStore) -> Query:
     c = store.tables.messages.c
     query = leased(store, c.topic, c.fairness_key, func.count())
-    return query.where(store.among(c.topic, "keys")).group_by(c.topic, c.fairness_key)
+    return query.group_by(c.topic, c.fairness_key)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from socket import gethostname
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,9 @@ from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 
 HEARTBEAT = 3.0
 _GONE_AFTER = 5 * HEARTBEAT
+
+running_here: set[str] = set()
+"""The ids of this process's relays."""
 
 
 class RelayReport(msgspec.Struct):
@@ -59,7 +63,8 @@ def roll_call(
         relay = msgspec.json.decode(raw, type=RelayReport)
         relay.seen_at = seen_at
         # Where idle relays must not write they send no heartbeat, but they share this host.
-        alive = now - seen_at < micros(_GONE_AFTER) or (store.single_writer and _exists(relay.pid))
+        by_process = store.single_writer and relay.host == gethostname() and os.name == "posix"
+        alive = _runs(relay) if by_process else now - seen_at < micros(_GONE_AFTER)
         (live if alive else gone).append(relay)
     return live, gone
 
@@ -72,10 +77,12 @@ def topic_settings(store: RelationalOutboxStore, connection: Connection) -> Topi
     )
 
 
-def _exists(pid: int) -> bool:
+def _runs(relay: RelayReport) -> bool:
+    if relay.pid == os.getpid():  # a restarted container gets the same one
+        return relay.id in running_here
     try:
-        os.getpgid(pid)
-    except (OSError, AttributeError):  # Windows has no such call
+        os.getpgid(relay.pid)
+    except OSError:
         return False
     return True
 

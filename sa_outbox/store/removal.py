@@ -74,5 +74,6 @@ def _keys(store: RelationalOutboxStore) -> Query:
 def _seize(store: RelationalOutboxStore) -> Update:
     c = store.tables.messages.c
     # The addition keeps planners on the primary key.
-    allowed = (c.state + 0).between(bindparam("low"), bindparam("high")) & c.token.is_(None)
+    allowed = (c.state + 0).between(bindparam("low"), bindparam("high")) & store.unclaimed()
+    allowed &= c.state + 0 != LEASED
     return store.updating(state=LEASED, token=bindparam("held")).where(allowed)

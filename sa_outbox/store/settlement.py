@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     state: int
     delay: int = 0
     error: str | None = None
+    """None keeps the one before."""
     charged: bool = False
     """Whether it spent an attempt."""
     holds_key: bool = True
@@ -172,7 +173,7 @@ def _fail(store: RelationalOutboxStore) -> Update:
         .values(
             state=bindparam("to"),
             due_at=moves.after(store, "delay"),
-            error=bindparam("reason"),
+            error=func.coalesce(bindparam("reason", type_=c.error.type), c.error),
             attempts=c.attempts + bindparam("spent", type_=Integer),
             crashes=0,
             order_hash=c.order_hash * bindparam("sign", type_=BigInteger),
