@@ -35,7 +35,8 @@ DONE = 7  # delivered and kept
 STRIPES = 64
 DEDUPE_LOCK = 0
 QUOTA_LOCKS = 1  # throttles and in-flight caps
-STREAM_LOCKS = QUOTA_LOCKS + STRIPES
+CLAIM_LOCKS = QUOTA_LOCKS + STRIPES  # one claim of a stream at a time
+STREAM_LOCKS = CLAIM_LOCKS + STRIPES  # parking against whatever unparks
 LOCK_COUNT = STREAM_LOCKS + STRIPES
 
 

@@ -51,7 +51,7 @@ def upgrade(editor: "Editor") -> None:
     editor.create_index("id", "messages", ["id"], "state <> 2")
 
     editor.create_table("locks", _key("id", Integer))
-    editor.add_locks(range(129))
+    editor.add_locks(range(193))
 
     editor.create_table(
         "dedupe",
