@@ -1,1 +1,37 @@
-"""What an operator sees and does."""
+"""What an operator sees and does: `outbox.admin`, which the command line and the web both use."""
+
+from sa_outbox.admin.api import Admin, AsyncAdmin
+from sa_outbox.admin.keys import ApiKey, Grants
+from sa_outbox.admin.records import (
+    BlockedKey,
+    Cause,
+    FairnessKey,
+    Finding,
+    Health,
+    MessageDetail,
+    MessageSummary,
+    Page,
+    RelayStatus,
+    Stats,
+    ThrottleUse,
+    TopicStats,
+)
+
+__all__ = [
+    "Admin",
+    "ApiKey",
+    "AsyncAdmin",
+    "BlockedKey",
+    "Cause",
+    "FairnessKey",
+    "Finding",
+    "Grants",
+    "Health",
+    "MessageDetail",
+    "MessageSummary",
+    "Page",
+    "RelayStatus",
+    "Stats",
+    "ThrottleUse",
+    "TopicStats",
+]

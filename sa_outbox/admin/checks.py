@@ -1,26 +1,95 @@
-"""Tells of a database and its failures without giving away a credential."""
+"""The health check for probes, and the doctor's longer examination."""
 
-import traceback
+import os
+import socket
+from collections.abc import Collection
 
-from sqlalchemy import Engine
-from sqlalchemy.exc import DBAPIError, TimeoutError
+from sqlalchemy import Connection
 
-from sa_outbox.relay.failures import describe, own_error
+from sa_outbox import migrations
+from sa_outbox.admin import counting
+from sa_outbox.admin.records import Finding, Stats
+from sa_outbox.admin.selection import Scope
+from sa_outbox.errors import SchemaError
+from sa_outbox.migrations.versions import installed
+from sa_outbox.store import presence
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.tables import NEW, READY
 
 
-def database_name(engine: Engine) -> str:
-    url = engine.url
-    host = (url.host or "") + (f":{url.port}" if url.port else "")
-    return f"{engine.dialect.name}://{host}/{url.database or ''}"
+def problems(
+    store: RelationalOutboxStore,
+    connection: Connection,
+    scope: Scope,
+    runs_relay: bool,
+    max_age: float | None,
+) -> list[str]:
+    """What the database knows to be wrong, apart from the relays of this process."""
+    live, _ = presence.roll_call(store, connection)
+    found = [
+        f"the relay on {relay.host} (process {relay.pid}): {problem}"
+        for relay in live
+        if not (runs_relay and (relay.host, relay.pid) == (socket.gethostname(), os.getpid()))
+        for problem in relay.problems
+    ]
+    paused = presence.topic_settings(store, connection).paused
+    if not (live or runs_relay) and set(scope.topics(store, connection, (READY, NEW))) - paused:
+        found.append("messages are waiting and no relay is running")
+    if max_age is not None:
+        found += [
+            f"the oldest message of {topic.topic} has waited {topic.oldest_age:,.0f} s"
+            for topic in counting.stats(store, connection, scope).topics
+            if (topic.oldest_age or 0) > max_age and not topic.paused
+        ]
+    return found
 
 
-def database_failure(error: Exception) -> str | None:
-    """One line on an error of the database or its driver; None for any other error."""
-    frames = traceback.walk_tb(error.__traceback__)
-    # SQLAlchemy does not wrap all that a driver raises while it connects.
-    connecting = any(f.f_globals.get("__name__") == "sqlalchemy.pool.base" for f, _ in frames)
-    if isinstance(error, DBAPIError):
-        return f"the database failed: {own_error(error)}"
-    if connecting or isinstance(error, TimeoutError):
-        return f"cannot connect to the database: {describe(error).splitlines()[0]}"
-    return None
+def examine(
+    store: RelationalOutboxStore, connection: Connection, scope: Scope, old_after: float
+) -> list[Finding]:
+    dialect = connection.dialect
+    version = ".".join(map(str, dialect.server_version_info or ()))
+    try:
+        store.check_server(connection)
+    except SchemaError as error:
+        return [Finding("server", "error", str(error))]
+    findings = [
+        Finding("server", "ok", f"{dialect.name} {version} through {dialect.driver}"),
+        *_warnings("database", store.warnings(connection, old_after), "no known trouble"),
+    ]
+    try:
+        migrations.check(store, connection)
+    except SchemaError as error:
+        return [*findings, Finding("schema", "error", str(error))]
+    findings.append(Finding("schema", "ok", f"version {installed(store, connection).version}"))
+    return findings + _of_delivery(counting.stats(store, connection, scope))
+
+
+def _of_delivery(stats: Stats) -> list[Finding]:
+    relays = [f"{r.host} (process {r.pid}): {text}" for r in stats.relays for text in r.problems]
+    if not stats.relays:
+        relays.append("none is running: start one with `sa-outbox relay` or outbox.relay()")
+    topics = [
+        *(f"no running relay handles {topic}" for topic in stats.unhandled),
+        *(
+            f"{' and '.join(names)} compete for {topic}, so each gets only some of its messages: "
+            "give each a copy with fanout(), or give them one name="
+            for topic, names in stats.contested.items()
+        ),
+        *(f"{topic.topic} is paused" for topic in stats.topics if topic.paused),
+    ]
+    dead = [
+        f"{topic.dead:,} in {topic.topic}: see `sa-outbox dead list`"
+        for topic in stats.topics
+        if topic.dead
+    ]
+    return [
+        *_warnings("relays", relays, f"{len(stats.relays)} running"),
+        *_warnings("topics", topics, "none unhandled, contested or paused"),
+        *_warnings("dead letters", dead, "none"),
+    ]
+
+
+def _warnings(subject: str, details: Collection[str], otherwise: str) -> list[Finding]:
+    found = [Finding(subject, "warning", detail) for detail in details]
+    return found or [Finding(subject, "ok", otherwise)]

@@ -31,7 +31,7 @@ def exit_code(command: Callable[[], object]) -> int:
     except OutboxError as error:
         return _fail(USAGE, str(error))
     except Exception as error:
-        from sa_outbox.admin.checks import database_failure
+        from sa_outbox.admin.outages import database_failure
 
         if (reason := database_failure(error)) is None:
             raise

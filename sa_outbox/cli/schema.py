@@ -14,7 +14,7 @@ from sa_outbox.cli.target import chosen_target, target_argument, target_options
 def migrate(config: str | None, sql: bool, start: int) -> None:
     """Create or upgrade the outbox's tables."""
     from sa_outbox import migrations
-    from sa_outbox.admin.checks import database_name
+    from sa_outbox.admin.outages import database_name
     from sa_outbox.cli.connecting import load, parse_url, run_blocking
 
     target = chosen_target()

@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import greenlet_spawn
 
 from sa_outbox import migrations
+from sa_outbox.admin import Admin, AsyncAdmin
 from sa_outbox.capture.drafts import Key
 from sa_outbox.facade.consuming import Consuming
 from sa_outbox.facade.producing import Producing
@@ -71,6 +72,11 @@ class Outbox(BaseOutbox):
     ) -> None:
         super().__init__(engine, schema, table_prefix, keep, dedupe_window)
 
+    @property
+    def admin(self) -> Admin:
+        """Stats, dead letters, pausing, health and API keys."""
+        return Admin(self)
+
     def bind(self, engine: Engine) -> None:
         """Give the engine later, as an app factory does."""
         self._bind(engine)
@@ -129,6 +135,10 @@ class AsyncOutbox(BaseOutbox):
         dedupe_window: Duration = 600,
     ) -> None:
         super().__init__(engine, schema, table_prefix, keep, dedupe_window)
+
+    @property
+    def admin(self) -> AsyncAdmin:
+        return AsyncAdmin(self)
 
     def bind(self, engine: AsyncEngine) -> None:
         self._bind(engine)

@@ -1,0 +1,256 @@
+"""The operations of `outbox.admin`."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.util import await_only
+
+from sa_outbox import migrations
+from sa_outbox.admin import browsing, changes, checks, counting, keys, records, stuck
+from sa_outbox.admin.operation import operation
+from sa_outbox.admin.outages import database_failure
+from sa_outbox.admin.selection import Filter, Scope, Selection
+from sa_outbox.admin.states import State
+from sa_outbox.capture.drafts import Key
+from sa_outbox.errors import ConfigurationError, SchemaError
+from sa_outbox.options import Duration, count, micros, seconds
+from sa_outbox.store import presence
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.topics import check_topic
+
+if TYPE_CHECKING:
+    from sa_outbox.facade.outbox import BaseOutbox
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Work = Callable[Concatenate[RelationalOutboxStore, Connection, P], T]
+
+BATCH = 1000
+MOST_LISTED = 1000
+
+
+class Bulk(Filter, total=False):
+    confirm: Callable[[int], bool] | None
+    """Told how many match before any is changed; false calls the change off."""
+    progress: Callable[[int, int], object] | None
+    """Told after each batch how many are done, of how many."""
+
+
+class BaseAdmin:
+    def __init__(self, outbox: "BaseOutbox", scope: Scope | None = None) -> None:
+        self._outbox, self._scope = outbox, scope or Scope()
+
+    def within(self, *patterns: str) -> Self:
+        """An admin that sees and changes only the messages and settings of these topics."""
+        return type(self)(self._outbox, self._scope.narrowed(patterns))
+
+    @operation
+    def stats(self) -> records.Stats:
+        """Counts for each topic, with the live relays and the throttles in use."""
+        return self._read(counting.stats, self._scope)
+
+    @operation
+    def fairness_keys(self, *, limit: int = 50) -> list[records.FairnessKey]:
+        """Counts for the fairness keys with the most messages."""
+        return self._read(counting.fairness_keys, self._scope, _limit(limit))
+
+    @operation
+    def blocked_keys(self, *, limit: int = 50) -> list[records.BlockedKey]:
+        """Ordering keys whose messages wait behind one that is not moving."""
+        return self._read(stuck.blocked_keys, self._scope, _limit(limit))
+
+    @operation
+    def dead_causes(self, *, limit: int = 50) -> list[records.Cause]:
+        """Dead letters grouped by topic and error, the largest group first."""
+        return self._read(browsing.dead_causes, self._scope, _limit(limit))
+
+    @operation
+    def messages(
+        self,
+        state: State | Literal["pending"] | None = None,
+        *,
+        after: int | None = None,
+        limit: int = 50,
+        **filters: Unpack[Filter],
+    ) -> records.Page:
+        """A page of messages without their payloads, oldest first."""
+        start = 0 if after is None else count(after, "after", most=2**62)
+        selection = Selection(self._scope, state, filters)
+        return self._read(browsing.page, selection, start, _limit(limit))
+
+    @operation
+    def message(self, id: Key, *, topic: str | None = None) -> records.MessageDetail | None:
+        """One message in full. `topic` tells apart messages that were given the same id."""
+        selection = Selection(self._scope, None, {"ids": [id], "topic": topic})
+        return self._read(browsing.detail, selection)
+
+    @operation
+    def redrive(self, **options: Unpack[Bulk]) -> int:
+        """Give dead letters a fresh set of attempts, under their ids and in their order."""
+        return self._in_batches(changes.redrive, "dead", options, needs_filter=False)
+
+    @operation
+    def discard(self, **options: Unpack[Bulk]) -> int:
+        """Delete dead letters, which frees their ordering keys."""
+        return self._in_batches(changes.discard, "dead", options)
+
+    @operation
+    def replay(self, **options: Unpack[Bulk]) -> int:
+        """Send kept messages again, each under a new id and with an `outbox-replay-of` header."""
+        return self._in_batches(changes.replay, "delivered", options)
+
+    @operation
+    def purge(self, *, pending: bool = False, **options: Unpack[Bulk]) -> int:
+        """Delete kept messages early or, with `pending`, undelivered ones not in flight or dead."""
+        if pending:
+            return self._in_batches(changes.purge_pending, "pending", options)
+        return self._in_batches(changes.purge_kept, "delivered", options, needs_filter=False)
+
+    @operation
+    def pause(self, topic: str) -> None:
+        """Stop every relay from claiming this topic. What is in flight finishes."""
+        self._set(topic, paused=True)
+
+    @operation
+    def resume(self, topic: str) -> None:
+        self._set(topic, paused=False)
+
+    @operation
+    def set_lease(self, topic: str, lease: Duration | None) -> None:
+        """Override the lease of this topic's consumer on every relay; None undoes that."""
+        if lease is not None and seconds(lease, "lease") < 1:
+            raise ConfigurationError("a lease under a second would expire between renewals")
+        self._set(topic, lease=None if lease is None else micros(seconds(lease, "lease")))
+
+    @operation
+    def health(self, *, local: bool = False, max_age: Duration | None = None) -> records.Health:
+        """For probes; an outage is a result, not an error. `local` ignores other processes."""
+        oldest = None if max_age is None else seconds(max_age, "max_age")
+        if local and oldest:
+            raise ConfigurationError("max_age is about all relays: leave out it or local")
+        relays = self._outbox._bound.wakeups.relays
+        problems = [problem for relay in relays for problem in relay.problems()]
+        try:
+            if local:
+                self._read(presence.topic_settings)
+            else:
+                problems += self._read(checks.problems, self._scope, bool(relays), oldest)
+        except SchemaError as error:
+            problems.append(str(error))
+        except Exception as error:
+            if (reason := database_failure(error)) is None:
+                raise
+            problems.append(reason)
+        return records.Health(not problems, problems)
+
+    @operation
+    def doctor(self, *, old_transaction: Duration = 300) -> list[records.Finding]:
+        """Examine the server, the driver, the schema, the relays and the topics."""
+        old_after = seconds(old_transaction, "old_transaction", zero=True)
+        return self._read(checks.examine, self._scope, old_after)
+
+    @operation
+    def create_key(
+        self,
+        name: str,
+        *,
+        read: Sequence[str] = (),
+        produce: Sequence[str] = (),
+        admin: Sequence[str] = (),
+        expires: datetime | Duration | None = None,
+    ) -> str:
+        """Make an API key for these topic patterns. Returns its token, which is not stored."""
+        grants = keys.Grants(read=read, produce=produce, admin=admin)
+        return self._unscoped()._write(keys.create, name, grants, expires)
+
+    @operation
+    def api_keys(self) -> list[keys.ApiKey]:
+        return self._unscoped()._read(keys.listing)
+
+    @operation
+    def revoke_key(self, id: str) -> bool:
+        """Revoke a key by its id or its token. False if it is unknown or revoked already."""
+        return self._unscoped()._write(keys.revoke, id)
+
+    @operation
+    def verify_key(self, token: str) -> keys.ApiKey | None:
+        """The active key that has this token."""
+        return self._read(keys.verify, token)
+
+    def _unscoped(self) -> Self:
+        if not self._scope.is_everything:
+            raise ConfigurationError("API keys are for all topics: use outbox.admin itself")
+        return self
+
+    def _set(self, topic: str, **settings: Any) -> None:
+        if isinstance(topic, str) and "*" in topic:
+            raise ConfigurationError(f"{topic!r} is a pattern: name one topic at a time")
+        if not self._scope.covers(topic := check_topic(topic)):
+            raise ConfigurationError(f"{topic!r} is not among this admin's topics")
+        self._write(changes.set_topic, topic, settings)
+        self._outbox._bound.wakeups.announce()
+
+    def _in_batches(
+        self, change: Work[[Sequence[int]], int], state: str, bulk: Bulk, needs_filter: bool = True
+    ) -> int:
+        confirm, progress = bulk.pop("confirm", None), bulk.pop("progress", None)
+        selection = Selection(self._scope, state, bulk)
+        if needs_filter and selection.is_unfiltered:
+            raise ConfigurationError("say which messages, by ids or a filter: topic='**' is all")
+        # Found once, so that what dies or arrives meanwhile is left alone.
+        seqs = self._read(selection.find)
+        if not seqs or (confirm and not confirm(len(seqs))):
+            return 0
+        changed = 0
+        for start in range(0, len(seqs), BATCH):
+            began, batch = time.monotonic(), seqs[start : start + BATCH]
+            changed += self._write(change, batch)
+            self._outbox._bound.wakeups.announce()
+            if progress:
+                progress(start + len(batch), len(seqs))
+            if self._outbox.store.single_writer and start + BATCH < len(seqs):
+                # Other writers poll for the lock, and would never find it free.
+                self._rest(min(time.monotonic() - began, 0.1))
+        return changed
+
+    def _rest(self, span: float) -> None:
+        if self._outbox._is_async:
+            await_only(asyncio.sleep(span))
+        else:
+            time.sleep(span)
+
+    def _read(self, work: Work[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
+        return self._run(lambda c: work(self._outbox.store, c, *arguments, **options), False)
+
+    def _write(self, work: Work[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
+        return self._run(lambda c: work(self._outbox.store, c, *arguments, **options), True)
+
+    def _run(self, work: Callable[[Connection], T], writes: bool) -> T:
+        store = self._outbox.store
+        try:
+            return self._outbox._transact(work, writes=writes)
+        except DBAPIError as error:
+            if store.is_missing_schema(error):  # the check names both versions and the fix
+                self._outbox._transact(lambda c: migrations.check(store, c), writes=False)
+            raise
+
+
+class Admin(BaseAdmin):
+    """The `admin` of an `Outbox`. Inside a greenlet, it also serves an `AsyncOutbox`."""
+
+    _is_async = False
+
+
+class AsyncAdmin(BaseAdmin):
+    """The `admin` of an `AsyncOutbox`: the same operations, awaited."""
+
+    _is_async = True
+
+
+def _limit(limit: int) -> int:
+    return count(limit, "limit", most=MOST_LISTED)

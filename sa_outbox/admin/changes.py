@@ -1,0 +1,97 @@
+"""One batch of each change. Each checks the state again, as a row may have moved since found."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from sqlalchemy import Connection, Update, func, update
+
+from sa_outbox.admin.states import inline
+from sa_outbox.capture.drafts import Sealed, new_id
+from sa_outbox.store import ordering, removal
+from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.rows import envelope_or_blank
+from sa_outbox.store.tables import DEAD, DONE, READY
+
+REPLAY_HEADER = "outbox-replay-of"
+
+_BYTES_AT_ONCE = 8 * 1024 * 1024
+
+
+def redrive(store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int]) -> int:
+    keys = [key for (key,) in store.select(connection, _order_hashes(store), seqs)]
+    ordering.lock_streams(store, connection, keys)
+    return store.change(connection, _revive(store), seqs)
+
+
+def discard(store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int]) -> int:
+    return removal.remove(store, connection, seqs, removal.ONLY_DEAD)
+
+
+def purge_pending(store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int]) -> int:
+    return removal.remove(store, connection, seqs, removal.PENDING)
+
+
+def purge_kept(store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int]) -> int:
+    return store.change(connection, store.deleting().where(_is(store, DONE)), seqs)
+
+
+def replay(store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int]) -> int:
+    c, written = store.tables.messages.c, 0
+    sizes = store.select(connection, store.selecting(c.seq, store.byte_length(c.body)), seqs)
+    query = store.selecting(c.seq, c.id, c.topic, c.fairness_key, c.weight, c.envelope, c.body)
+    for group in _bounded(sorted(sizes)):
+        rows = store.select(connection, query.where(_is(store, DONE)), group)
+        if copies := [_copy(row) for row in sorted(rows, key=lambda row: row.seq)]:
+            store.insert(connection, copies)
+        written += len(copies)
+    return written
+
+
+def set_topic(
+    store: RelationalOutboxStore, connection: Connection, topic: str, settings: dict[str, Any]
+) -> None:
+    topics = store.tables.topics
+    store.insert_missing(connection, topics, [{"topic": topic}])
+    connection.execute(update(topics).where(topics.c.topic == topic).values(settings))
+
+
+def _copy(row: Any) -> dict[str, Any]:
+    envelope = envelope_or_blank(row.envelope)
+    headers = {**envelope.headers, REPLAY_HEADER: row.id}
+    # With its dedupe key, the copy would be dropped as a repeat.
+    envelope = replace(envelope, headers=headers, dedupe_key=None, own_id=False, not_before=None)
+    return Sealed(new_id(), row.topic, row.fairness_key, row.weight, envelope, row.body).row(0)
+
+
+def _bounded(sizes: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
+    """Runs of `seq`s whose bodies fit in memory together."""
+    group: list[int] = []
+    total = 0
+    for seq, size in sizes:
+        if total + size > _BYTES_AT_ONCE:
+            yield group
+            group, total = [], 0
+        group.append(seq)
+        total += size
+    yield group
+
+
+def _is(store: RelationalOutboxStore, state: int) -> Any:
+    # The addition keeps planners on the primary key.
+    return store.tables.messages.c.state + inline(0) == inline(state)
+
+
+@built_once
+def _order_hashes(store: RelationalOutboxStore) -> Query:
+    key = store.tables.messages.c.order_hash + inline(0)
+    return store.selecting(key).where(key.is_not(None))
+
+
+@built_once
+def _revive(store: RelationalOutboxStore) -> Update:
+    # One that had let go of its key takes its place in line again.
+    key = func.abs(store.tables.messages.c.order_hash)
+    return store.updating(
+        state=READY, attempts=0, crashes=0, due_at=None, error=None, order_hash=key
+    ).where(_is(store, DEAD))

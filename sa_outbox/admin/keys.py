@@ -1,0 +1,122 @@
+"""API keys. A token is `sao_<id>_<secret>`, and only its digest is stored."""
+
+import hmac
+import re
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from hashlib import sha256
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import Connection, insert, select, update
+
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.message import micros_at, moment
+from sa_outbox.options import Duration, micros, seconds
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.topics import Pattern
+
+_TOKEN = re.compile(r"sao_([0-9a-f]{12})_[\w-]{43}", re.ASCII)
+
+
+class Grants(msgspec.Struct, kw_only=True):
+    """The topic patterns that someone may read, produce to, or administer (and so also read)."""
+
+    read: Sequence[str] = ()
+    produce: Sequence[str] = ()
+    admin: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            given = getattr(self, name)
+            patterns = [given] if isinstance(given, str) else given
+            setattr(self, name, [Pattern(pattern).text for pattern in patterns])
+
+
+class ApiKey(msgspec.Struct):
+    id: str
+    name: str
+    grants: Grants
+    status: Literal["active", "expired", "revoked"]
+    created_at: datetime
+    expires_at: datetime | None
+
+
+def create(
+    store: RelationalOutboxStore,
+    connection: Connection,
+    name: str,
+    grants: Grants,
+    expires: datetime | Duration | None,
+) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= 60):
+        raise ConfigurationError("a key's name is 1 to 60 printable characters")
+    if not (grants.read or grants.produce or grants.admin):
+        raise ConfigurationError("the key would allow nothing: grant read, produce or admin")
+    key_id = secrets.token_hex(6)
+    token = f"sao_{key_id}_{secrets.token_urlsafe(32)}"
+    connection.execute(
+        insert(store.tables.api_keys).values(
+            id=key_id,
+            name=name.strip(),
+            digest=_digest(token),
+            grants=msgspec.json.encode(grants),
+            expires_at=None if expires is None else _expiry(expires, store.now(connection)),
+        )
+    )
+    return token
+
+
+def listing(store: RelationalOutboxStore, connection: Connection) -> list[ApiKey]:
+    rows = connection.execute(select(store.tables.api_keys, store.clock.label("now")))
+    return sorted(map(_key, rows), key=lambda key: key.created_at)
+
+
+def revoke(store: RelationalOutboxStore, connection: Connection, key_id: str) -> bool:
+    if not re.fullmatch(r"[0-9a-f]{12}", key_id := _id_in(key_id) or key_id.strip().lower()):
+        return False
+    keys = store.tables.api_keys
+    statement = update(keys).where(keys.c.id == key_id, keys.c.revoked_at.is_(None))
+    return connection.execute(statement.values(revoked_at=store.clock)).rowcount > 0
+
+
+def verify(store: RelationalOutboxStore, connection: Connection, token: str) -> ApiKey | None:
+    if (key_id := _id_in(token)) is None:
+        return None
+    keys = store.tables.api_keys
+    query = select(keys, store.clock.label("now")).where(keys.c.id == key_id)
+    row = connection.execute(query).first()
+    if row is None or not hmac.compare_digest(row.digest, _digest(token)):
+        return None
+    key = _key(row)
+    return key if key.status == "active" else None
+
+
+def _id_in(token: str) -> str | None:
+    return found[1] if (found := _TOKEN.fullmatch(token)) else None
+
+
+def _digest(token: str) -> str:
+    # 256 random bits need no slow hash.
+    return sha256(token.encode()).hexdigest()
+
+
+def _expiry(expires: datetime | Duration, now: int) -> int:
+    if not isinstance(expires, datetime):
+        return now + micros(seconds(expires, "expires"))
+    if expires.utcoffset() is None or micros_at(expires) <= now:
+        raise ConfigurationError("expires must be a duration, or a future time with a time zone")
+    return micros_at(expires)
+
+
+def _key(row: Any) -> ApiKey:
+    expired = row.expires_at is not None and row.expires_at <= row.now
+    return ApiKey(
+        row.id,
+        row.name,
+        msgspec.json.decode(row.grants, type=Grants),
+        "revoked" if row.revoked_at else "expired" if expired else "active",
+        moment(row.created_at),
+        moment(row.expires_at) if row.expires_at else None,
+    )

@@ -1,0 +1,147 @@
+"""What the admin returns. Each record is also the JSON of the command line and the web."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from sa_outbox import payloads
+from sa_outbox.admin.states import State
+
+
+class Counts(Struct, kw_only=True):
+    ready: int = 0
+    in_flight: int = 0
+    delayed: int = 0
+    held: int = 0
+    """Behind an ordering key or a throttle."""
+    dead: int = 0
+    oldest_age: float | None = None
+    """Seconds since the oldest message that should have gone by now was written."""
+
+    @property
+    def pending(self) -> int:
+        return self.ready + self.in_flight + self.delayed + self.held
+
+
+class TopicStats(Counts):
+    topic: str
+    paused: bool = False
+    lease: float | None = None
+    duplicates: int = 0
+    consumers: list[str] = []
+    """Their names on the live relays."""
+    error: str | None = None
+    """The last error of a message that has failed and is still here."""
+
+
+class FairnessKey(Counts):
+    topic: str
+    fairness_key: str
+
+
+class RelayStatus(Struct):
+    id: str
+    host: str
+    pid: int
+    started_at: datetime
+    seen_at: datetime
+    consumers: dict[str, str]
+    """Names by pattern."""
+    delivered: int
+    failed: int
+    dead: int
+    problems: list[str]
+
+
+class ThrottleUse(Struct):
+    throttle: str
+    key: str | None
+    used: int
+    limit: int | None
+    """None, like `per`, when no live relay declares the throttle."""
+    per: float | None
+    waiting: int
+
+
+class Stats(Struct):
+    at: datetime
+    total: Counts
+    topics: list[TopicStats]
+    relays: list[RelayStatus]
+    throttles: list[ThrottleUse]
+    unhandled: list[str]
+    """Topics with pending messages that no live relay handles."""
+    contested: dict[str, list[str]]
+    """Topics or patterns that differently named consumers compete for, with those names."""
+
+
+class MessageSummary(Struct):
+    id: str
+    topic: str
+    state: State
+    created_at: datetime
+    due_at: datetime | None
+    """When a delayed message is due, a dead one died, or a delivered one will be purged."""
+    attempts: int
+    error: str | None
+    stream: str | None
+    ordering_key: str | None
+    fairness_key: str | None
+    size: int
+
+    def __repr__(self) -> str:
+        # An error may quote a payload, and reprs end up in logs.
+        return f"{type(self).__name__}(id={self.id!r}, topic={self.topic!r}, state={self.state!r})"
+
+
+class MessageDetail(MessageSummary):
+    headers: dict[str, str]
+    content_type: str | None
+    dedupe_key: str | None
+    raw: bool
+    body: bytes
+    text: str | None
+    """The body laid out for reading; None if it is not text."""
+
+    @property
+    def payload(self) -> Any:
+        return self.body if self.raw else payloads.decode_any(self.body)
+
+
+class Page(Struct):
+    messages: list[MessageSummary]
+    next: int | None
+    """Pass it as `after` for the following page; None on the last."""
+
+
+class BlockedKey(Struct):
+    head: MessageSummary
+    reason: Literal["dead", "retrying", "delayed", "throttled", "paused", "unhandled"]
+    waiting: int
+    """How many messages are behind the head."""
+
+
+class Cause(Struct):
+    """The dead letters of one topic whose errors differ only in numbers and ids."""
+
+    topic: str
+    cause: str
+    count: int
+    first_at: datetime
+    last_at: datetime
+    example: str
+
+
+class Health(Struct):
+    ok: bool
+    problems: list[str]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Finding(Struct):
+    subject: str
+    level: Literal["ok", "warning", "error"]
+    detail: str
