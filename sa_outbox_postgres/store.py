@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import (
@@ -133,14 +135,20 @@ class PostgresStore(RelationalOutboxStore):
             for pid, age in connection.execute(_OLD_TRANSACTIONS, {"old_after": old_after})
         ]
 
+    def rows(self, result: CursorResult[Any]) -> Sequence[Any]:
+        if not result.dialect.returns_native_bytes:
+            return result.all()
+        with result:  # wrapping thousands of rows at a time keeps the garbage collector busy
+            return list(result.cursor.fetchall())
+
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         if len(fetches) <= 1:
-            query = self.single_fetch()
-            return [_bare_rows(connection.execute(query, fetch._asdict())) for fetch in fetches]
+            return super().fetch_locked(connection, fetches)
         arrays = dict(zip(Fetch._fields, map(list, zip(*fetches, strict=True)), strict=True))
         found: list[list[Sequence[Any]]] = [[] for _ in fetches]
-        for row in _bare_rows(connection.execute(self._lateral_fetch(), arrays)):
-            found[row[0] - 1].append(row[1:])
+        rows = self.rows(connection.execute(self._lateral_fetch(), arrays))
+        for position, group in groupby(rows, key=itemgetter(-1)):
+            found[position - 1] += group
         return list(found)
 
     def queues(self, connection: Connection, lowest: int, highest: int) -> list[Front]:
@@ -165,7 +173,7 @@ class PostgresStore(RelationalOutboxStore):
         )
         *where, limit, position = wanted.c
         rows = self.fetch_query(*where).limit(limit).correlate(wanted).lateral("fetched")
-        return select(position, rows).select_from(wanted.join(rows, true()))
+        return select(rows, position).select_from(wanted.join(rows, true()))
 
 
 class _Array(ARRAY[Any]):
@@ -175,15 +183,6 @@ class _Array(ARRAY[Any]):
 
     def bind_processor(self, dialect: object) -> None:
         return None
-
-
-def _bare_rows(result: CursorResult[Any]) -> Rows:
-    """The driver's own rows: wrapping thousands at a time keeps the garbage collector busy."""
-    with result:
-        rows: Rows = (
-            result.cursor.fetchall() if result.dialect.returns_native_bytes else result.all()
-        )
-        return rows
 
 
 def _sqlstate(error: DBAPIError) -> str | None:

@@ -14,7 +14,7 @@ from sa_outbox.relay.schedule import Portion, Schedule, interleave
 from sa_outbox.store import moves, permits
 from sa_outbox.store.base import INLINE_BYTES, RelationalOutboxStore
 from sa_outbox.store.presence import TopicSettings
-from sa_outbox.store.rows import Flow, Offers, offer
+from sa_outbox.store.rows import COLUMNS, Flow, Offers, offer
 from sa_outbox.store.tables import PARKED
 
 
@@ -66,7 +66,7 @@ class Claimer:
         fetched = self._store.fetch(connection, [portion.fetch for portion in portions])
         for portion, rows in zip(portions, fetched, strict=True):
             flow = portion.tenant.flow
-            portion.jobs = [Job(*row, flow) for row in rows]  # type: ignore[call-arg]
+            portion.jobs = [Job(*row[:COLUMNS], flow) for row in rows]  # type: ignore[call-arg]
             if rows:
                 portion.tenant.weight = max(1, portion.jobs[-1].weight)
 

@@ -34,6 +34,8 @@ class Room:
     """Whether it may run one."""
     lapse: float = 0.0
     """Seconds within which a permit must be used."""
+    parked_last: bool = False
+    """Whether its last claim set rows aside, so that this one probably will."""
     is_brisk: bool = False
     """Whether its messages are gone again within moments."""
 
@@ -51,21 +53,26 @@ class Gate:
         self._store, self._connection = store, connection
         self._throttles, self._room = throttles, room
         self._suspect_allowed = room.suspect
+        self._runs: dict[int, list[int]] = {}
         self._needs: dict[int, list[Bucket]] = {}
         self._spent: dict[int, Bucket] = {}
         self.leased: list[Job] = []
         self.aside: defaultdict[int, list[Job]] = defaultdict(list)
         """By the state to move to."""
         self.left: set[int] = set()
-        self.met_keys = False
         self.permits_until = math.inf
         self.reopens: dict[int, float] = {}
         """When each spent bucket has a permit again."""
         self.closed_until = 0.0
         """The same for a throttle that every message of the lane needs."""
 
+    @property
+    def met_keys(self) -> bool:
+        return bool(self._runs)
+
     def sort(self, jobs: list[Job]) -> None:
-        jobs, blocked = self._in_key_order(jobs)
+        jobs = self._line_up(jobs)
+        blocked = self._blocked(jobs)
         if not (self._throttles and jobs):
             self._judge(jobs, blocked)
             return
@@ -134,40 +141,51 @@ class Gate:
                     needs.append(found[throttle.name, values])
         return list(found.values())
 
-    def _in_key_order(self, jobs: list[Job]) -> tuple[list[Job], set[int]]:
-        """The jobs with each key's in order, and the `seq`s of those that must be parked."""
-        by_key: dict[int, list[Job]] = {}
+    def _line_up(self, jobs: list[Job]) -> list[Job]:
+        """Order outranks fairness: a key keeps its turns, but fills them oldest first."""
+        runs, in_order = self._runs, True
         for job in jobs:
             if key := job.order_hash:
-                by_key.setdefault(key, []).append(job)
-        if not by_key:
-            return jobs, set()
-        self.met_keys = True
-        runs = {key: [job.seq for job in run] for key, run in by_key.items()}
-        if any(len(seqs) > 1 and seqs != sorted(seqs) for seqs in runs.values()):
-            # Order outranks fairness: a key keeps its turns, but fills them oldest first.
-            newest_first = {k: sorted(v, key=lambda job: -job.seq) for k, v in by_key.items()}
-            jobs = [newest_first[job.order_hash].pop() if job.order_hash else job for job in jobs]
-            runs = {key: sorted(seqs) for key, seqs in runs.items()}
-        allowed = self._allowances(runs)
-        return jobs, {seq for key, seqs in runs.items() for seq in seqs[allowed.get(key, 0) :]}
+                if (seqs := runs.get(key)) is None:
+                    runs[key] = [job.seq]
+                else:
+                    in_order &= seqs[-1] < job.seq
+                    seqs.append(job.seq)
+        if in_order:
+            return jobs
+        for seqs in runs.values():
+            seqs.sort()
+        by_seq, turns = {job.seq: job for job in jobs}, {k: iter(v) for k, v in runs.items()}
+        return [by_seq[next(turns[job.order_hash])] if job.order_hash else job for job in jobs]
 
-    def _allowances(self, runs: dict[int, list[int]]) -> dict[int, int]:
-        store, connection, room = self._store, self._connection, self._room
+    def _blocked(self, jobs: list[Job]) -> set[int]:
+        """The `seq`s that must be parked."""
+        store, connection, runs = self._store, self._connection, self._runs
+        if not runs:
+            return set()
+        ordering.lock_claims(store, connection, runs)
+        # Most claims park nothing, and so need not wait for a settlement.
+        hopeful = not (self._throttles or self._room.parked_last or any(j.is_suspect for j in jobs))
+        if hopeful and not self._past_allowance():
+            return set()
         ordering.lock_streams(store, connection, runs)
-        in_line = ordering.next_in_line(store, connection, runs)
-        foreign = ordering.leased_keys(store, connection, room.tokens) if in_line else set()
-        allowed, full = {}, []
-        for key, count in in_line.items():
-            if key in foreign:
-                continue
-            run = room.runs.get(key)
-            space = room.longest_run - run.unsettled if run else room.longest_run
-            if space > 0 and not (run and run.closed):
-                allowed[key] = min(count, space)
-            else:
-                full.append(key)
+        return self._past_allowance()
+
+    def _past_allowance(self) -> set[int]:
+        store, connection, room = self._store, self._connection, self._room
+        # In this order: a row whose lease ends between the two is then seen by one of them.
+        foreign = ordering.leased_keys(store, connection, room.tokens)
+        allowed = ordering.next_in_line(store, connection, self._runs)
+        for key in foreign & allowed.keys():
+            del allowed[key]
+        full = set()
+        for key, count in allowed.items():
+            space = run.space(room.longest_run) if (run := room.runs.get(key)) else room.longest_run
+            if count > space:
+                allowed[key] = max(space, 0)
+                if space <= 0:
+                    full.add(key)
         if full:
             # A first row may be parked only behind a lease, whose end will ready it again.
-            allowed.update(dict.fromkeys(set(full) - ordering.leased_keys(store, connection), 1))
-        return allowed
+            allowed.update(dict.fromkeys(full - ordering.leased_keys(store, connection), 1))
+        return {seq for key, seqs in self._runs.items() for seq in seqs[allowed.get(key, 0) :]}

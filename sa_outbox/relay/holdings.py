@@ -51,8 +51,10 @@ class Holdings:
                 run.unsettled += 1
                 if run.closed:
                     self._returned.append((job, RELEASED))
-                elif run.active:
+                elif run.followers:
                     run.followers.append(job)
+                elif run.active:
+                    run.followers = deque([job])
                 else:
                     run.active = 1
                     ready.append(job)
@@ -69,6 +71,7 @@ class Holdings:
         assert job.run is not None
         with self._ordering:
             job.run.active -= 1
+            assert job.run.followers is not None
             job.run.followers.appendleft(job)
             if job.run.closed:
                 self._close(job.run)
@@ -129,5 +132,5 @@ class Holdings:
 
     def _close(self, run: Run) -> None:
         run.closed = True
-        self._returned.extend([(job, RELEASED) for job in run.followers])
-        run.followers.clear()
+        self._returned.extend([(job, RELEASED) for job in run.followers or ()])
+        run.followers = deque()

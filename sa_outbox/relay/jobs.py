@@ -1,8 +1,10 @@
 """A claimed message in memory, with the lease and the run that it belongs to."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from sa_outbox.store.rows import Fetched
 
@@ -27,17 +29,19 @@ class Lease:
     permits_until: float
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+class Run(msgspec.Struct, gc=False, eq=False):
     """The held messages of one ordering key."""
 
-    followers: deque["Job"] = field(default_factory=deque)
+    followers: "deque[Job] | None" = None
     active: int = 0
     """Those that are free to start, or running."""
     unsettled: int = 0
     closed: bool = False
     """Whether one has gone back to the database, so that no later one may start here."""
     failed: bool = False
+
+    def space(self, longest: int) -> int:
+        return 0 if self.closed else longest - self.active - len(self.followers or ())
 
 
 class Job(Fetched, gc=False):

@@ -25,8 +25,6 @@ MOST_BYTES = 32 * 1024 * 1024
 
 _MOST_UNSETTLED = 4 * MOST_PER_CLAIM
 _BRISK = 500
-_HOARDING = 1.0
-"""Seconds of waiting after which messages go back, for other relays and other keys."""
 
 
 class Lane:
@@ -35,7 +33,7 @@ class Lane:
     ) -> None:
         self.consumer, self._shared = consumer, shared
         self.holdings = Holdings()
-        self._pace = Pace(consumer.throttles)
+        self._pace = Pace(consumer)
         self.courier = Courier(consumer, shared.hooks, self.holdings, self._pace, self._finished)
         self.settler = Settler(consumer, shared, self.holdings, self._pace, self._settled)
         self.workers = hire(self.courier)
@@ -46,7 +44,7 @@ class Lane:
         self._due_at = math.inf
         self._closed_until = 0.0
         self._has_suspects = False
-        self._claiming = False
+        self._claiming = self._parked_last = False
         self._refill_at = 0
         self._at_cap: set[Flow] = set()
         self._below_cap: set[str] = set()
@@ -101,12 +99,13 @@ class Lane:
         while True:
             now = monotonic()
             due = self.workers.watch(now)
-            if (since := self.holdings.waiting_since()) is not None and now - since > _HOARDING:
+            patience = self._pace.patience()
+            if (since := self.holdings.waiting_since()) is not None and now - since > patience:
                 self._pace.stalled()
                 self.holdings.release_waiting()
                 self._finished()
             if self.holdings.unsettled:
-                tick = min(_HOARDING / 4, self.consumer.timeout or self.consumer.lease)
+                tick = min(patience / 4, self.consumer.timeout or self.consumer.lease)
                 await asyncio.sleep(min(due - now, tick))
             else:
                 await self._watched.wait()
@@ -160,17 +159,15 @@ class Lane:
             return None
         if free_bytes <= 0 and holdings.unsettled >= workers:
             return None
-        longest_run = 1 + int(pace.ahead_per_worker())
-        if self.consumer.runs and not self.consumer.throttles:
-            longest_run += batch
         return Room(
             messages=min(wanted - unfinished, max(MOST_PER_CLAIM, batch)),
             bytes=max(free_bytes, 1),
-            longest_run=longest_run,
+            longest_run=pace.longest_run(),
             runs=dict(holdings.runs),
             tokens=list(holdings.leases),
             suspect=self._may_run_suspect(),
             lapse=pace.lapse(),
+            parked_last=self._parked_last,
             is_brisk=pace.ahead(workers) >= _BRISK,
         )
 
@@ -203,6 +200,7 @@ class Lane:
             if room.suspect and not any(job.is_suspect for job in claim.jobs):
                 shared.release_suspect()
         self._closed_until = claim.closed_until
+        self._parked_last = claim.set_aside > 0
         self._at_cap.update(claim.at_cap)
         self._offer_below_cap()
         shared.tally.set_aside += claim.set_aside

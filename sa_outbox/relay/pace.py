@@ -1,10 +1,8 @@
 """How much a lane should hold: enough to keep its workers busy, and no more."""
 
 import math
-from collections.abc import Sequence
 
-from sa_outbox.policies import Throttle
-from sa_outbox.relay.consumer import MOST_PER_CLAIM
+from sa_outbox.relay.consumer import MOST_PER_CLAIM, Consumer
 
 _HORIZON = 0.05
 _MOST_AHEAD = 2 * MOST_PER_CLAIM
@@ -13,8 +11,10 @@ _MOST_AHEAD = 2 * MOST_PER_CLAIM
 class Pace:
     """Running estimates. Threads add to them without a lock: a lost update does no harm."""
 
-    def __init__(self, throttles: Sequence[Throttle]) -> None:
-        self._window = min((throttle.per for throttle in throttles), default=None)
+    def __init__(self, consumer: Consumer) -> None:
+        self._window = min((throttle.per for throttle in consumer.throttles), default=None)
+        self._run_in_batch = (consumer.batch_size or 1) if consumer.runs else 1
+        self._first_claim = consumer.concurrency * (consumer.batch_size or 1)
         self._messages, self._seconds = 0, 0.0
         self._per_message = math.inf  # one worker's seconds
         self._claim_seconds = 0.005
@@ -29,8 +29,12 @@ class Pace:
         self._lapsed = True
 
     def stalled(self) -> None:
-        """Forget the estimate: messages have waited far longer than it promised."""
-        self._messages, self._seconds, self._per_message = 0, 0.0, math.inf
+        """Messages have waited far longer than the estimate promised."""
+        self._messages, self._seconds, self._per_message = 0, 0.0, 1.0
+
+    def patience(self) -> float:
+        """Seconds of waiting after which messages go back, for other relays and other keys."""
+        return 1.0 if self._per_message < math.inf else 0.1
 
     def claimed(self, seconds: float, messages: int, size: int) -> None:
         self._claim_seconds += (seconds - self._claim_seconds) / 4
@@ -46,13 +50,20 @@ class Pace:
         if self._messages:
             latest = self._seconds / self._messages
             self._messages, self._seconds = 0, 0.0
-            known = self._per_message < math.inf
-            self._per_message = (self._per_message + latest) / 2 if known else latest
+            known = min(self._per_message, 8 * latest)  # so that one stall is soon forgotten
+            self._per_message = (known + latest) / 2
         horizon = min(max(_HORIZON, 3 * self._claim_seconds), 0.5)
-        return min(horizon / max(self._per_message, 1e-7), _MOST_AHEAD)
+        return min(horizon / max(self._per_message, 1e-7), 2 * _MOST_AHEAD)
 
     def ahead(self, workers: int) -> int:
         return int(min(self.ahead_per_worker() * workers, _MOST_AHEAD))
+
+    def longest_run(self) -> int:
+        """How many of one key to hold. They occupy one worker, so more would crowd out others."""
+        if self._window is not None:
+            return 1
+        ahead = int(self.ahead_per_worker())
+        return self._run_in_batch + ahead if self._per_message < math.inf else self._first_claim
 
     def lapse(self) -> float:
         """How long a permit stays good. It also lengthens the window, so it is kept short."""

@@ -1,7 +1,8 @@
 """Weighted round robin by virtual time, in which members pay only for what they were served."""
 
 import heapq
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 
@@ -35,13 +36,24 @@ def deal(members: Collection[M], count: int, most_members: int) -> list[tuple[M,
     if len(members) == 1:
         return [(member, count) for member in members]
     chosen = heapq.nsmallest(min(count, most_members), members, key=_next_turn)
-    shares = [0] * len(chosen)
-    heap = [(_next_turn(member), index) for index, member in enumerate(chosen)]
-    for _ in range(count if heap else 0):
+    shares = _whole_rounds(chosen, count)
+    heap = [(_next_turn(m) + shares[index] / m.weight, index) for index, m in enumerate(chosen)]
+    heapq.heapify(heap)
+    for _ in range(count - sum(shares) if heap else 0):
         turn, index = heap[0]
         shares[index] += 1
         heapq.heapreplace(heap, (turn + 1 / chosen[index].weight, index))
     return [(member, share) for member, share in zip(chosen, shares, strict=True) if share]
+
+
+def _whole_rounds(members: Sequence[Member], count: int) -> list[int]:
+    """Most of the deal at once: raise those that are behind to one level, as water would."""
+    level, weights, volume = math.inf, 0, float(count)
+    for turn, weight in sorted((member.turn or 0.0, member.weight) for member in members):
+        if turn < level:
+            weights, volume = weights + weight, volume + turn * weight
+            level = volume / weights
+    return [max(0, int((level - (member.turn or 0.0)) * member.weight)) for member in members]
 
 
 def _next_turn(member: Member) -> float:

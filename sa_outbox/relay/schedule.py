@@ -8,7 +8,6 @@ in order: each survey of the table moves it back to the true front.
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from operator import itemgetter
 from time import monotonic
 
 from sqlalchemy import Connection
@@ -184,16 +183,21 @@ def interleave(portions: list[Portion]) -> list[Job]:
     """The fetched jobs in the order of their turns, with those beyond any share last."""
     if len(portions) == 1:
         return portions[0].jobs
-    by_queue: dict[Queue, list[tuple[float, Job]]] = {}
-    extras: list[Job] = []
+    by_queue: dict[Queue, list[tuple[Member, list[Job]]]] = {}
     for portion in portions:
-        jobs = portion.jobs[: portion.share]
-        turns = portion.tenant.turns(len(jobs))
-        by_queue.setdefault(portion.queue, []).extend(zip(turns, jobs, strict=True))
-        extras += portion.jobs[portion.share :]
-    merged: list[tuple[float, Job]] = []
-    for queue, timed in by_queue.items():
-        timed.sort(key=itemgetter(0))
-        merged += zip(queue.turns(len(timed)), map(itemgetter(1), timed), strict=True)
-    merged.sort(key=itemgetter(0))
-    return [*map(itemgetter(1), merged), *extras]
+        by_queue.setdefault(portion.queue, []).append(
+            (portion.tenant, portion.jobs[: portion.share])
+        )
+    merged = _merge([(queue, _merge(tenants)) for queue, tenants in by_queue.items()])
+    return merged + [job for portion in portions for job in portion.jobs[portion.share :]]
+
+
+def _merge(lines: list[tuple[Member, list[Job]]]) -> list[Job]:
+    if len(lines) == 1:
+        return lines[0][1]
+    jobs: list[Job] = []
+    turns: list[float] = []
+    for member, line in lines:
+        jobs += line
+        turns += member.turns(len(line))
+    return [jobs[index] for index in sorted(range(len(jobs)), key=turns.__getitem__)]

@@ -105,7 +105,6 @@ class Settler:
         returned = self._returned = self._returned + newly_returned
         jobs = delivered + [job for job, _ in returned]
         awaited = [j for j in jobs if (j.seq, j.token) in self._receipts] if self._receipts else []
-        longest_run = 1 + int(self._pace.ahead_per_worker())
         settled = await shared.database.run(
             partial(
                 settlement.settle,
@@ -113,7 +112,7 @@ class Settler:
                 delivered=delivered,
                 returned=returned,
                 retention=shared.retention,
-                longest_run=longest_run + (self._consumer.batch_size or 0) * self._consumer.runs,
+                longest_run=self._pace.longest_run(),
                 verify=awaited,
             ),
             writes=True,

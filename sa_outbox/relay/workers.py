@@ -20,7 +20,7 @@ from sa_outbox.relay.failures import log
 from sa_outbox.relay.jobs import Job
 from sa_outbox.signals import Unavailable
 
-_SLICE = 0.0005
+_SLICE = 0.0002
 """Seconds for which handlers that never wait may keep the event loop."""
 
 

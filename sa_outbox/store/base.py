@@ -13,6 +13,7 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Connection,
+    CursorResult,
     Delete,
     FromClause,
     Index,
@@ -236,10 +237,14 @@ class RelationalOutboxStore(ABC):
         """Whether the URL names a database that only one connection can see."""
         return False
 
+    def rows(self, result: CursorResult[Any]) -> Sequence[Any]:
+        """A large result's rows, to be read by position only."""
+        return result.all()
+
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
-        """The rows of `fetch_query` for each fetch."""
-        query = self.single_fetch()
-        return [connection.execute(query, fetch._asdict()).all() for fetch in fetches]
+        """For each fetch, rows that begin with the columns of `fetch_query`."""
+        query = self._single_fetch()
+        return [self.rows(connection.execute(query, fetch._asdict())) for fetch in fetches]
 
     def queues(self, connection: Connection, lowest: int, highest: int) -> list[Front]:
         """The first front of each topic in each of these states, hopping over all the rest."""
@@ -339,6 +344,15 @@ class RelationalOutboxStore(ABC):
             rows += connection.execute(query, {"keys": chunk, **parameters}).all()
         return rows
 
+    def lookup(
+        self, connection: Connection, query: Query, keys: Sequence[Any], **parameters: Any
+    ) -> dict[Any, Any]:
+        """`select` for two columns, as a dict."""
+        found: dict[Any, Any] = {}
+        for chunk in self._chunks(keys):
+            found.update(self.rows(connection.execute(query, {"keys": chunk, **parameters})))
+        return found
+
     def change(
         self,
         connection: Connection,
@@ -404,7 +418,7 @@ class RelationalOutboxStore(ABC):
         return self.pinned(query, messages, self.tables.queue_index)
 
     @built_once
-    def single_fetch(self) -> Query:
+    def _single_fetch(self) -> Query:
         c = self.tables.messages.c
         return self.fetch_query(
             bindparam("state", type_=BigInteger),

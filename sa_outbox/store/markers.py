@@ -29,7 +29,7 @@ def expiries(
     store: RelationalOutboxStore, connection: Connection, keys: Sequence[str]
 ) -> dict[str, int | None]:
     """When each taken key becomes free: None while its message is undelivered."""
-    return dict(store.select(connection, _expiries(store), keys))
+    return store.lookup(connection, _expiries(store), keys)
 
 
 def take(

@@ -49,7 +49,7 @@ def move(
 def bodies(
     store: RelationalOutboxStore, connection: Connection, seqs: Sequence[int]
 ) -> dict[int, bytes]:
-    return dict(store.select(connection, _bodies(store), seqs))
+    return store.lookup(connection, _bodies(store), seqs)
 
 
 def in_flight(store: RelationalOutboxStore, connection: Connection) -> dict[tuple[str, str], int]:

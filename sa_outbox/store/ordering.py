@@ -2,14 +2,15 @@
 
 A row may be leased only when no earlier row of its key is waiting and no other relay holds the
 key. Rows that may not are parked outside the ready part of the index, so no claim meets them
-twice. Whatever ends a lease calls `unpark` first. Both sides hold the stream's lock, so a key
-with parked rows always has a leased row or an unparked first row.
+twice. Whatever ends a lease calls `unpark` first. Parking and unparking both hold the stream's
+lock, so a key with parked rows always has a leased row or an unparked first row. Claims exclude
+each other by a second lock, which lets one that parks nothing overlap with settlements.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Protocol
 from zlib import crc32
 
 from sqlalchemy import (
@@ -25,10 +26,21 @@ from sqlalchemy import (
 from sa_outbox.store import moves
 from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 from sa_outbox.store.rows import Offers, offer
-from sa_outbox.store.tables import LEASED, PARKED, READY, STREAM_LOCKS, STRIPES
+from sa_outbox.store.tables import CLAIM_LOCKS, LEASED, PARKED, READY, STREAM_LOCKS, STRIPES
 
 _MOST_LONG_RUNS = 100
 _MOST_UNPARKED = 2000
+
+
+class Leaving(Protocol):
+    """A leased row that has an ordering key."""
+
+    @property
+    def seq(self) -> int: ...
+    @property
+    def token(self) -> int: ...
+    @property
+    def order_hash(self) -> Any: ...
 
 
 def order_hash(stream: str, key: str) -> int:
@@ -41,17 +53,21 @@ def lock_streams(store: RelationalOutboxStore, connection: Connection, keys: Ite
     store.lock(connection, {STREAM_LOCKS + abs(key) % STRIPES for key in keys})
 
 
+def lock_claims(store: RelationalOutboxStore, connection: Connection, keys: Iterable[int]) -> None:
+    store.lock(connection, {CLAIM_LOCKS + key % STRIPES for key in keys})
+
+
 def next_in_line(
     store: RelationalOutboxStore, connection: Connection, runs: Mapping[int, Sequence[int]]
 ) -> dict[int, int]:
     """For each key, how many of its `seq`s, from the first on, have no other row waiting ahead."""
-    heads = store.select(connection, _heads(store), [seqs[0] for seqs in runs.values()])
-    counts = {key: 1 for key, head in heads if head == runs[key][0]}
+    heads = store.lookup(connection, _heads(store), [seqs[0] for seqs in runs.values()])
+    counts = {key: 1 for key, head in heads.items() if head == runs[key][0]}
     long = sorted(key for key in counts if len(runs[key]) > 1)
     if not long:
         return counts
     lines: defaultdict[int, list[int]] = defaultdict(list)
-    for key, seq in store.select(
+    for seq, key in store.lookup(
         connection,
         _lines(store),
         long,
@@ -59,10 +75,13 @@ def next_in_line(
         high=max(runs[key][-1] for key in long),
         # Keys that the limit cuts off keep a count of one, which is safe.
         limit=3 * sum(len(runs[key]) for key in long) + 100,
-    ):
+    ).items():
         lines[key].append(seq)
     for key, line in lines.items():
         mine = runs[key]
+        if mine == line:
+            counts[key] = len(mine)
+            continue
         differing = (i for i, (a, b) in enumerate(zip(mine, line, strict=False)) if a != b)
         counts[key] = next(differing, min(len(mine), len(line)))
     return counts
@@ -78,23 +97,23 @@ def leased_keys(
 def unpark(
     store: RelationalOutboxStore,
     connection: Connection,
-    leaving: Collection[tuple[int, int, int]],
+    leaving: Collection[Leaving],
     longest_run: int = 1,
 ) -> Offers:
-    """Ready the rows parked behind these (seq, token, key)s, which are still leased."""
+    """Ready the rows parked behind these, which are still leased."""
     offers: Offers = {}
     samples: defaultdict[int, dict[int, int]] = defaultdict(dict)
-    for seq, token, key in leaving:
-        samples[token][key] = seq
+    for row in leaving:
+        samples[row.token][row.order_hash] = row.seq
     heads: dict[int, int] = {}
     for token, sample in samples.items():
-        found = store.select(connection, _parked_heads(store), list(sample.values()), held=token)
-        heads.update((key, head) for key, head in found if head is not None)
+        found = store.lookup(connection, _parked_heads(store), list(sample.values()), held=token)
+        heads.update({key: head for key, head in found.items() if head is not None})
     if not heads:
         return offers
     if longest_run > 1 and len(heads) <= _MOST_LONG_RUNS:
         # Twice what just left: a key that flows speeds up, and one that stalls wastes little.
-        left = Counter(key for _, _, key in leaving)
+        left = Counter(row.order_hash for row in leaving)
         most = min(longest_run, _MOST_UNPARKED // len(heads))
         rows: list[Any] = []
         for key, head in heads.items():
@@ -150,7 +169,7 @@ def _lines(store: RelationalOutboxStore) -> Query:
     c = store.tables.messages.c
     within = c.seq.between(bindparam("low"), bindparam("high"))
     keyed = store.among(c.order_hash, "keys") & c.order_hash.is_not(None)
-    return _in_key_order(store, select(c.order_hash, c.seq).where(keyed, within, _waiting(c)))
+    return _in_key_order(store, select(c.seq, c.order_hash).where(keyed, within, _waiting(c)))
 
 
 @built_once

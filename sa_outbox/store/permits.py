@@ -41,7 +41,7 @@ class Bucket:
 
 def load(store: RelationalOutboxStore, connection: Connection, buckets: Collection[Bucket]) -> int:
     """Fill in the buckets' logs and free permits; return the time at which they hold."""
-    logs = dict(store.select(connection, _logs(store), [bucket.id for bucket in buckets]))
+    logs = store.lookup(connection, _logs(store), [bucket.id for bucket in buckets])
     now = store.now(connection)
     for bucket in buckets:
         bucket.grants = [

@@ -42,9 +42,7 @@ def remove(
     token = moves.new_token()
     store.change(connection, _seize(store), seqs, held=token, low=states[0], high=states[1])
     seized = [row for row in store.select(connection, _keys(store), seqs) if row.token == token]
-    ordering.unpark(
-        store, connection, [(seq, token, key) for seq, key, _ in seized if key and key > 0]
-    )
+    ordering.unpark(store, connection, [row for row in seized if (row.order_hash or 0) > 0])
     gone = [row.seq for row in seized]
     markers.free(store, connection, gone)
     return store.change(connection, settlement.deleting_held(store), gone, held=token)

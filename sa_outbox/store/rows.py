@@ -57,3 +57,6 @@ class Fetched(msgspec.Struct, gc=False):
     body: bytes | None
     flow: Flow
     token: int = 0
+
+
+COLUMNS = Fetched.__struct_fields__.index("flow")

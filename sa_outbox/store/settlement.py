@@ -55,13 +55,9 @@ def settle(
     verify: Sequence[Fetched] = (),
 ) -> Settled:
     result = Settled()
-    ordered = [
-        (row.seq, row.token, row.order_hash)
-        for row in (*delivered, *(row for row, _ in returned))
-        if row.order_hash
-    ]
+    ordered = [row for row in (*delivered, *(row for row, _ in returned)) if row.order_hash]
     if ordered:
-        ordering.lock_streams(store, connection, {key for _, _, key in ordered})
+        ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])
         result.offers = ordering.unpark(store, connection, ordered, longest_run)
 
     deduped = [row for row in delivered if row.envelope and markers.may_have(row.envelope)]
@@ -88,9 +84,9 @@ def earliest_expiry(store: RelationalOutboxStore, connection: Connection) -> int
 
 def reap(store: RelationalOutboxStore, connection: Connection) -> Offers:
     """Take back a batch of messages whose lease has run out, counting a crash against each."""
-    rows = connection.execute(_expired(store)).all()
-    ordered = [(row.seq, row.token, row.order_hash) for row in rows if row.order_hash]
-    ordering.lock_streams(store, connection, {key for _, _, key in ordered})
+    rows: Sequence[Any] = connection.execute(_expired(store)).all()
+    ordered = [row for row in rows if row.order_hash]
+    ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])
     offers = ordering.unpark(store, connection, ordered)
     for token, seqs in _by_token(rows).items():
         store.change(connection, _reap(store), seqs, held=token)
