@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from sa_outbox.batching import Batcher as Batcher
     from sa_outbox.batching import Dispatcher as Dispatcher
     from sa_outbox.capture.drafts import Draft as Draft
+    from sa_outbox.capture.events import RecordsEvents as RecordsEvents
     from sa_outbox.errors import ConfigurationError as ConfigurationError
     from sa_outbox.errors import InvalidMessage as InvalidMessage
     from sa_outbox.errors import LeaseLost as LeaseLost
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from sa_outbox.errors import TransactionError as TransactionError
     from sa_outbox.facade.outbox import AsyncOutbox as AsyncOutbox
     from sa_outbox.facade.outbox import Outbox as Outbox
+    from sa_outbox.inbox.inbox import Inbox as Inbox
     from sa_outbox.message import Message as Message
     from sa_outbox.policies import Retry as Retry
     from sa_outbox.policies import Throttle as Throttle
@@ -29,9 +31,11 @@ if TYPE_CHECKING:
 _NAMES = {
     "batching": "Batcher Dispatcher",
     "capture.drafts": "Draft",
+    "capture.events": "RecordsEvents",
     "errors": "ConfigurationError InvalidMessage LeaseLost OutboxError SchemaError "
     "TransactionError",
     "facade.outbox": "AsyncOutbox Outbox",
+    "inbox.inbox": "Inbox",
     "message": "Message",
     "policies": "Retry Throttle",
     "signals": "Reject RetryAfter Unavailable",

@@ -2,13 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from types import UnionType
+from typing import Any, Protocol, Union, get_args, get_origin
 
 import msgspec
 
-from sa_outbox.errors import InvalidMessage
+from sa_outbox.errors import ConfigurationError, InvalidMessage
 
 Decoder = Callable[[bytes], Any]
+
+
+class Event(Protocol):
+    """A payload whose class names its topic: `__topic__ = "orders.placed"`."""
+
+    @property
+    def __topic__(self) -> str: ...
+
+
+class SeveralEvents(ConfigurationError):
+    """A payload type is a union of event classes, which only the topic could tell apart."""
 
 
 def _is_model(type_: object) -> bool:
@@ -17,6 +30,9 @@ def _is_model(type_: object) -> bool:
 
 def _plain(value: Any) -> Any:
     if _is_model(type(value)):
+        # A SQLModel row would be written without the attributes that are not loaded.
+        if getattr(getattr(value, "_sa_instance_state", None), "expired_attributes", None):
+            raise ValueError(f"a {type(value).__qualname__} has expired attributes: refresh it")
         return value.__pydantic_serializer__.to_python(value, mode="json", by_alias=True)
     raise TypeError(f"it holds a {type(value).__qualname__}")
 
@@ -53,14 +69,42 @@ def decoder_for(type_: Any) -> Decoder:
         return decode_any
     if type_ is bytes:
         return bytes
-    if any(map(_is_model, (type_, *getattr(type_, "__args__", ())))):
-        from pydantic import TypeAdapter
+    members = get_args(type_)
+    if (
+        get_origin(type_) in (Union, UnionType)
+        and sum(hasattr(m, "__topic__") for m in members) > 1
+    ):
+        raise SeveralEvents(
+            f"a body does not say which of {type_} it is: register the handler once for each "
+            "class, as in handler(OrderPlaced)"
+        )
+    try:
+        if any(map(_is_model, (type_, *members))):
+            return _pydantic_decoder(type_)
+        return msgspec.json.Decoder(type_, dec_hook=_model).decode
+    except (TypeError, NameError) as error:
+        raise ConfigurationError(f"{type_} cannot be read from JSON: {error}") from None
 
-        return TypeAdapter(type_).validate_json
-    return msgspec.json.Decoder(type_, dec_hook=_model).decode
+
+@cache
+def _pydantic_decoder(type_: Any) -> Decoder:
+    from pydantic import TypeAdapter, ValidationError
+
+    validate = TypeAdapter(type_).validate_json
+
+    def decode(body: bytes) -> Any:
+        try:
+            return validate(body)
+        except ValidationError as error:  # whose text quotes the payload
+            faults = (
+                f"{e['msg']} at {'.'.join(map(str, ('$', *e['loc'])))}" for e in error.errors()
+            )
+            raise ValueError("; ".join(faults)) from None
+
+    return decode
 
 
 def _model(type_: Any, value: Any) -> Any:
     if _is_model(type_):
-        return type_.__pydantic_validator__.validate_json(_encode(value))
+        return _pydantic_decoder(type_)(_encode(value))
     raise TypeError(f"{type_.__qualname__} cannot be read from JSON")

@@ -34,6 +34,7 @@ _NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _MESSAGE_ID = re.compile(r"[!-}]{1,200}")
 _checked_topic = lru_cache(maxsize=4096)(check_topic)
 _BLANK = Envelope()
+_RAW = (bytes, bytearray, memoryview)
 
 
 class EnqueueOptions(TypedDict, total=False):
@@ -62,6 +63,26 @@ class Draft:
     delay: Duration | datetime | None = None
     dedupe_key: Key | None = None
     message_id: Key | None = None
+
+
+NO_PAYLOAD: Any = object()
+
+
+def draft_of(subject: Any, payload: Any = NO_PAYLOAD, /, **options: Any) -> Draft:
+    """From a topic and a payload, or from an event alone."""
+    if payload is NO_PAYLOAD:
+        if isinstance(subject, type) or not hasattr(subject, "__topic__"):
+            raise InvalidMessage(
+                "a message is a topic and a payload, or an instance of a class that sets "
+                f"__topic__, not a lone {type(subject).__name__}"
+            )
+        subject, payload = subject.__topic__, subject
+    try:
+        return Draft(subject, payload, **options)
+    except TypeError:
+        unknown = min(options.keys() - EnqueueOptions.__annotations__.keys())
+        known = ", ".join(EnqueueOptions.__annotations__)
+        raise InvalidMessage(f"unknown option {unknown!r}: a message takes {known}") from None
 
 
 class Sealed(msgspec.Struct, gc=False):
@@ -116,7 +137,7 @@ def seal(draft: Draft) -> Sealed:
     """Check a draft and capture its payload, or raise `InvalidMessage`."""
     topic = _checked_topic(draft.topic) if type(draft.topic) is str else check_topic(draft.topic)
     envelope = Envelope(
-        raw=isinstance(draft.payload, bytes | bytearray | memoryview),
+        raw=isinstance(draft.payload, _RAW),
         stream=_key(draft.stream, "stream"),
         ordering_key=_key(draft.ordering_key, "ordering_key"),
         dedupe_key=_key(draft.dedupe_key, "dedupe_key"),
@@ -153,13 +174,16 @@ def _due_time(when: datetime) -> int:
 
 
 def _key(value: Key | None, name: str) -> str | None:
-    if value is None:
-        return None
+    return None if value is None else key_text(value, name)
+
+
+def key_text(value: Key, name: str) -> str:
+    """The text that a key is stored as, or `InvalidMessage`."""
     if isinstance(value, bool) or not isinstance(value, str | int | UUID):
         raise InvalidMessage(f"{name} must be a str, int or UUID, not {type(value).__name__}")
     text = str.__str__(value) if isinstance(value, str) else str(value)
     if not text or _UNSTORABLE.search(text):
-        raise InvalidMessage(f"{name} must be non-empty text with no NUL: pass None for no {name}")
+        raise InvalidMessage(f"{name} must be non-empty text with no NUL or lone surrogate")
     if len(text.encode()) > MAX_NAME_BYTES:
         raise InvalidMessage(f"{name} is over {MAX_NAME_BYTES} bytes: shorten or hash it")
     return text

@@ -1,6 +1,6 @@
 """Copies of a message under other topics, for more than one consumer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from hashlib import blake2b
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ class Fanout:
     def __init__(self, pattern: str, to: Sequence[str], *, keep_original: bool) -> None:
         self.pattern = Pattern(pattern)
         self.keep_original = keep_original
-        if isinstance(to, str) or not to:
+        if isinstance(to, str) or not isinstance(to, Collection) or not to:
             raise ConfigurationError(f"fanout needs a list of topics, not to={to!r}")
         try:
             self.topics = list(dict.fromkeys(map(check_topic, to)))

@@ -6,8 +6,10 @@ holds whoever runs the COMMIT.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import count, groupby
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +22,8 @@ from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Flow
 
 _INSERT_BATCH = 5000
+
+next_position = count().__next__
 
 
 class Destination(NamedTuple):
@@ -36,6 +40,8 @@ class Entry:
 
     destination: Destination
     messages: list[Sealed]
+    position: int = field(default_factory=next_position)
+    """Its place in the order of writing. An event takes one when recorded, before it is added."""
     savepoints: tuple[str, ...] = ()
     live: bool = True
     """False once it is written or rolled back."""
@@ -44,44 +50,63 @@ class Entry:
     woken_by_session: bool = False
 
 
-_entries: WeakKeyDictionary[Transaction, list[Entry]] = WeakKeyDictionary()
+class _Stage(Enum):
+    """Stands in for the entries of a transaction once they have been written."""
+
+    COMMITTING = auto()
+    PREPARED = auto()
+
+
+_entries: WeakKeyDictionary[Transaction, list[Entry] | _Stage] = WeakKeyDictionary()
 
 
 def watch(engine: Engine) -> None:
     """Follow the transactions of this engine's connections."""
+    while hasattr(engine, "_proxied"):  # a copy with options, which hears its original's listeners
+        engine = engine._proxied
     if not event.contains(engine, "commit", _on_commit):
         event.listen(engine, "rollback_savepoint", _on_rollback_savepoint)
-        event.listen(engine, "prepare_twophase", _on_twophase)
-        event.listen(engine, "commit_twophase", _on_twophase)
+        event.listen(engine, "prepare_twophase", _on_prepare)
+        event.listen(engine, "commit_twophase", _on_commit)
         event.listen(engine, "commit", _on_commit)
 
 
 def refuse_autocommit(autocommits: bool) -> None:
     if autocommits:
         raise TransactionError(
-            "this connection is in AUTOCOMMIT, so a message could not commit together with your "
-            "rows: enqueue on a session or connection that has a real transaction"
+            "this connection is in AUTOCOMMIT, so nothing can commit together with your rows: "
+            "use a session or connection that has a real transaction"
         )
 
 
-def add(connection: Connection, entry: Entry) -> None:
-    """Tie an entry to the connection's transaction and savepoints, beginning one if need be."""
+def require_transaction(connection: Connection, store: RelationalOutboxStore) -> Transaction:
+    """The connection's transaction, which is begun if need be, and can be rolled back."""
     refuse_autocommit(connection._is_autocommit_isolation())
     transaction = connection.get_transaction() or _begin(connection)
     if not transaction.is_valid:
-        raise TransactionError("this transaction has failed: roll it back before you enqueue")
-    refuse_autocommit(entry.destination.store.autocommits(connection))
+        raise TransactionError("this transaction has failed: roll it back first")
+    refuse_autocommit(store.autocommits(connection))
+    return transaction
+
+
+def add(connection: Connection, entry: Entry) -> None:
+    """Tie an entry to the connection's transaction and savepoints."""
+    entries = _entries.setdefault(require_transaction(connection, entry.destination.store), [])
+    if entries is _Stage.COMMITTING:  # from a "commit" listener that runs after ours
+        _write_or_undo(connection, [entry])
+        return
+    if entries is _Stage.PREPARED:
+        raise TransactionError("this two-phase transaction is prepared: enqueue before prepare()")
     nested = connection.get_nested_transaction()
     while nested is not None:
         entry.savepoints += (nested._savepoint,)
         nested = nested._previous_nested
-    _entries.setdefault(transaction, []).append(entry)
+    entries.append(entry)
 
 
 def pending(connection: Connection) -> list[Entry]:
     """What a commit would write now."""
-    transaction = connection.get_transaction()
-    return [e for e in _entries.get(transaction, ()) if e.live] if transaction else []
+    return sorted([e for e in _entries_of(connection) if e.live], key=attrgetter("position"))
 
 
 def write(connection: Connection, entries: list[Entry]) -> None:
@@ -117,9 +142,34 @@ def _begin(connection: Connection) -> Transaction:
         ) from None
 
 
-def _on_commit(connection: Connection) -> None:
-    if not (entries := pending(connection)):
-        return
+def _entries_of(connection: Connection) -> list[Entry]:
+    transaction = connection.get_transaction()
+    entries = _entries.get(transaction) if transaction else None
+    return entries if isinstance(entries, list) else []
+
+
+def _close(connection: Connection, stage: _Stage) -> list[Entry]:
+    entries = pending(connection)
+    if transaction := connection.get_transaction():
+        _entries[transaction] = stage
+    return entries
+
+
+def _on_commit(connection: Connection, *_: object) -> None:
+    if entries := _close(connection, _Stage.COMMITTING):
+        _write_or_undo(connection, entries)
+
+
+def _on_prepare(connection: Connection, _xid: object) -> None:
+    # The transaction stays active if this fails, and must not be committed without its messages.
+    try:
+        write(connection, _close(connection, _Stage.PREPARED))
+    except BaseException:
+        connection.invalidate()
+        raise
+
+
+def _write_or_undo(connection: Connection, entries: list[Entry]) -> None:
     try:
         write(connection, entries)
     except BaseException:
@@ -128,17 +178,12 @@ def _on_commit(connection: Connection) -> None:
         if not connection.invalidated:
             try:
                 connection.dialect.do_rollback(connection.connection)
-            except Exception:
+            except Exception:  # as in a two-phase transaction
                 connection.invalidate()
         raise
 
 
-def _on_twophase(connection: Connection, *_: object) -> None:
-    write(connection, pending(connection))
-
-
 def _on_rollback_savepoint(connection: Connection, name: str, _context: None) -> None:
-    transaction = connection.get_transaction()
-    entries = _entries.get(transaction, []) if transaction else []
+    entries = _entries_of(connection)
     while entries and name in entries[-1].savepoints:
         entries.pop().live = False

@@ -55,8 +55,9 @@ class Registration:
 
     def add(self, source: SessionSource) -> None:
         if isinstance(source, scoped_session | async_scoped_session):
-            if source.registry.has():
-                self.add(source())
+            with suppress(RuntimeError):  # no scope: outside a task or Flask's application context
+                if source.registry.has():
+                    self.add(source())
             source = source.session_factory
         if isinstance(source, sessionmaker):
             self._classes.add(source.class_)
@@ -76,7 +77,8 @@ class Registration:
     def __contains__(self, session: Session) -> bool:
         classes = self._classes
         return (
-            self._mark in session.info
+            type(session) in classes
+            or self._mark in session.info
             or any(base in classes for base in type(session).__mro__)
             or any(base in classes for base in type(async_session(session)).__mro__)
         )
@@ -102,7 +104,10 @@ class Home:
         return verdict
 
     def find_bind(self, writer: Session | Connection) -> Engine | Connection | None:
-        return next((b for b in self._binds(writer) if self.is_reached_by(b.engine)), None)
+        for bind in self._binds(writer):
+            if self.is_reached_by(bind.engine):
+                return bind
+        return None
 
     def bind_of(self, writer: Session | Connection) -> Engine | Connection:
         if (bind := self.find_bind(writer)) is not None:
@@ -118,9 +123,14 @@ class Home:
         if isinstance(writer, Connection):
             yield writer
             return
-        with suppress(UnboundExecutionError):
+        try:
             # The clause tells a session that routes reads to replicas that this is a write.
-            yield writer.get_bind(clause=self._store.inserting())
-        yield from getattr(writer, "binds", {}).values()  # public since SQLAlchemy 2.1
+            default = writer.get_bind(clause=self._store.inserting())
+        except UnboundExecutionError:
+            pass
+        else:
+            yield default
+        for name in ("binds", "_Session__binds"):  # in SQLAlchemy 2.1, and in 2.0
+            yield from getattr(writer, name, {}).values()
         if (transaction := writer.get_transaction()) is not None:
             yield from list(transaction._connections)

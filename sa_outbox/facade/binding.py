@@ -1,5 +1,6 @@
 """An outbox's options, and what follows from its engine."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sqlalchemy import Engine
@@ -9,6 +10,7 @@ from sa_outbox.capture.ledger import Destination
 from sa_outbox.capture.registration import Home
 from sa_outbox.errors import ConfigurationError
 from sa_outbox.options import Duration, micros, seconds
+from sa_outbox.relay.database import Database
 from sa_outbox.relay.wakeups import Wakeups
 from sa_outbox.store.base import RelationalOutboxStore, check_names
 from sa_outbox.store.registry import store_class
@@ -40,6 +42,8 @@ class Bindable:
             None if keep is None else micros(seconds(keep, "keep")),
             micros(seconds(dedupe_window, "dedupe_window", zero=True)),
         )
+        self._chores: dict[str, Callable[[Database], Awaitable[float]]] = {}
+        """What its relays do now and then. Each returns the seconds until its next turn."""
         self._binding: Binding | None = None
         if engine is not None:
             self._bind(engine)

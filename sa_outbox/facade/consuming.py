@@ -1,8 +1,9 @@
 """The consumer's side of an outbox: registrations, and the set-up of a relay that serves them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeAlias, TypeVar, Unpack, overload
 
 from sqlalchemy import URL, Engine, NullPool, create_engine, make_url
 from sqlalchemy.exc import ArgumentError
@@ -12,6 +13,8 @@ from sa_outbox import payloads
 from sa_outbox.errors import ConfigurationError
 from sa_outbox.facade.binding import Bindable, sync_engine
 from sa_outbox.facade.producing import Hook, plain_hook
+from sa_outbox.inbox.handlers import HANDLERS, with_session
+from sa_outbox.inbox.inbox import Inbox
 from sa_outbox.options import Duration, seconds
 from sa_outbox.publishers.base import Publisher
 from sa_outbox.relay.consumer import Consumer, Policies, consumer, inspect_handler, name_of
@@ -21,14 +24,21 @@ from sa_outbox.relay.relay import Setup
 from sa_outbox.store.registry import store_class
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
+Topics: TypeAlias = str | type[payloads.Event]
+"""A pattern, or an event class, which stands for its topic."""
 
 
-class HandlerOptions(Policies, total=False):
+class CallOptions(Policies, total=False):
     concurrency: int
     timeout: Duration | None
 
 
-class BatchOptions(HandlerOptions, total=False):
+class HandlerOptions(CallOptions, total=False):
+    session: Callable[[], Any]
+    inbox: Inbox
+
+
+class BatchOptions(CallOptions, total=False):
     batch_size: int
     runs: bool
 
@@ -41,26 +51,38 @@ class Consuming(Bindable):
 
     @overload
     def handler(
-        self, pattern: str, **options: Unpack[HandlerOptions]
+        self, pattern: Topics, **options: Unpack[HandlerOptions]
     ) -> Callable[[Handler], Handler]: ...
     @overload
     def handler(
-        self, pattern: str, function: Handler, **options: Unpack[HandlerOptions]
+        self, pattern: Topics, function: Handler, **options: Unpack[HandlerOptions]
     ) -> Handler: ...
-    def handler(self, pattern: str, function: Any = None, **options: Unpack[HandlerOptions]) -> Any:
-        """Have a `def` or `async def` handle each matching message. A decorator or a plain call."""
-        return self._handle(pattern, function, {"concurrency": 10, "timeout": 300}, options)
+    def handler(
+        self, pattern: Topics, function: Any = None, **options: Unpack[HandlerOptions]
+    ) -> Any:
+        """Have a `def` or `async def` handle each matching message. A decorator or a plain call.
+
+        With `session`, a factory, the function also takes a session. That commits together with
+        a marker in `inbox`, so the function's database effects happen once.
+        """
+        factory, inbox = options.pop("session", None), options.pop("inbox", None)
+        wrap = None
+        if factory is not None:
+            wrap = partial(with_session, factory, inbox or Inbox(self, HANDLERS))
+        elif inbox is not None:
+            raise ConfigurationError("inbox= needs session=, whose transaction takes the marker")
+        return self._handle(pattern, function, {"concurrency": 10, "timeout": 300}, options, wrap)
 
     @overload
     def batch_handler(
-        self, pattern: str, **options: Unpack[BatchOptions]
+        self, pattern: Topics, **options: Unpack[BatchOptions]
     ) -> Callable[[Handler], Handler]: ...
     @overload
     def batch_handler(
-        self, pattern: str, function: Handler, **options: Unpack[BatchOptions]
+        self, pattern: Topics, function: Handler, **options: Unpack[BatchOptions]
     ) -> Handler: ...
     def batch_handler(
-        self, pattern: str, function: Any = None, **options: Unpack[BatchOptions]
+        self, pattern: Topics, function: Any = None, **options: Unpack[BatchOptions]
     ) -> Any:
         """The same for a function that takes a list of messages.
 
@@ -70,7 +92,7 @@ class Consuming(Bindable):
         defaults = {"concurrency": 2, "timeout": 300, "batch_size": 100, "runs": False}
         return self._handle(pattern, function, defaults, options)
 
-    def route(self, pattern: str, publisher: Publisher, **options: Unpack[BatchOptions]) -> None:
+    def route(self, pattern: Topics, publisher: Publisher, **options: Unpack[BatchOptions]) -> None:
         """Send each matching message to a broker or a webhook."""
         if not isinstance(publisher, Publisher):
             raise ConfigurationError(
@@ -84,7 +106,7 @@ class Consuming(Bindable):
         }
         fields, policies = _split({**defaults, "timeout": 30}, options)
         fields.update(call=publisher.publish, close=publisher.close, timeout_is_outage=True)
-        self._add(consumer(pattern, type(publisher).__name__, policies, **fields))
+        self._add(consumer(_text(pattern), type(publisher).__name__, policies, **fields))
 
     def on_failure(self, hook: Hook) -> Hook:
         """Have `hook(message, error)` decide what follows a failed attempt.
@@ -94,16 +116,22 @@ class Consuming(Bindable):
         self._failure_hooks.append(plain_hook(hook, "on_failure"))
         return hook
 
-    def _handle(self, pattern: str, function: Any, defaults: dict[str, Any], options: Any) -> Any:
-        fields, policies = _split(defaults, options)
-        consumer(pattern, "unnamed", policies, **fields)  # bad options fail at this call
+    def _handle(
+        self,
+        pattern: Topics,
+        function: Any,
+        defaults: dict[str, Any],
+        options: Any,
+        wrap: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        text, (fields, policies) = _text(pattern), _split(defaults, options)
+        consumer(text, "unnamed", policies, **fields)  # bad options fail at this call
 
         def register(function: Handler) -> Handler:
-            decode = inspect_handler(function, arguments=1)
+            decode = _decoder(pattern, function, arguments=2 if wrap else 1)
+            call = wrap(function) if wrap else function
             self._add(
-                consumer(
-                    pattern, name_of(function), policies, call=function, decode=decode, **fields
-                )
+                consumer(text, name_of(function), policies, call=call, decode=decode, **fields)
             )
             return function
 
@@ -168,6 +196,20 @@ class Consuming(Bindable):
             listen_on=own if listen_url is None else _listening_engine(listen_url, own),
             listen_chosen=listen_url is not None,
         )
+
+
+def _text(pattern: Topics) -> Any:
+    return getattr(pattern, "__topic__", pattern)
+
+
+def _decoder(pattern: Topics, function: Callable[..., Any], arguments: int) -> payloads.Decoder:
+    """For the type in the handler's annotation, and where that leaves it open, the event class."""
+    if isinstance(pattern, str):
+        return inspect_handler(function, arguments)
+    with suppress(payloads.SeveralEvents):
+        if (decode := inspect_handler(function, arguments)) is not payloads.decode_any:
+            return decode
+    return payloads.decoder_for(pattern)
 
 
 def _split(defaults: dict[str, Any], options: Any) -> tuple[dict[str, Any], Any]:

@@ -3,18 +3,21 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeAlias, TypeVar, Unpack, overload
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine
+from sqlalchemy.orm import Session
 
-from sa_outbox.capture import ledger, sessions
-from sa_outbox.capture.drafts import Draft, EnqueueOptions, Sealed, seal
+from sa_outbox.capture import ledger, recording, sessions
+from sa_outbox.capture.drafts import NO_PAYLOAD, Draft, EnqueueOptions, Sealed, draft_of, seal
 from sa_outbox.capture.fanout import Fanout, expand
 from sa_outbox.capture.registration import Registration, SessionSource, Writer, unwrap
 from sa_outbox.errors import ConfigurationError, InvalidMessage, TransactionError
 from sa_outbox.facade.binding import Bindable
+from sa_outbox.payloads import Event
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
+Item: TypeAlias = Draft | Event | Mapping[str, Any] | tuple[str, Any]
 
 
 def plain_hook(hook: Hook, name: str) -> Hook:
@@ -26,24 +29,41 @@ def plain_hook(hook: Hook, name: str) -> Hook:
 class Producing(Bindable):
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
-        self._registration = Registration()
+        self._registration, self._event_sources = Registration(), Registration()
         self._fanouts: list[Fanout] = []
         self._enqueue_hooks: list[Callable[[Draft], object]] = []
+        self._observers: list[Callable[[ledger.Entry, Engine | Connection], object]] = []
 
-    def register(self, sessions: SessionSource) -> None:
-        """Let these sessions enqueue: a factory, a scoped session, a Session class or a session."""
+    def register(self, sessions: SessionSource, *, events: bool = True) -> None:
+        """Let these sessions enqueue: a factory, a scoped session, a Session class or a session.
+
+        With `events`, this outbox also takes the events that their objects record.
+        """
         self._registration.add(sessions)
+        if events:
+            self._event_sources.add(sessions)
+            recording.announce(self)
 
+    @overload
     def enqueue(
         self, session: Writer, topic: str, payload: Any, **options: Unpack[EnqueueOptions]
+    ) -> str: ...
+    @overload
+    def enqueue(
+        self, session: Writer, event: Event, /, **options: Unpack[EnqueueOptions]
+    ) -> str: ...
+    def enqueue(
+        self,
+        session: Writer,
+        topic: str | Event,
+        payload: Any = NO_PAYLOAD,
+        **options: Unpack[EnqueueOptions],
     ) -> str:
         """Send a message if the session's or connection's transaction commits. Returns its id."""
-        return self._enqueue(session, [_draft({"topic": topic, "payload": payload, **options})])[0]
+        return self._enqueue(session, [draft_of(topic, payload, **options)])[0]
 
-    def enqueue_many(
-        self, session: Writer, messages: Iterable[Draft | Mapping[str, Any] | tuple[str, Any]]
-    ) -> list[str]:
-        """Enqueue all or none of: drafts, dicts of `enqueue`'s arguments, or (topic, payload)s."""
+    def enqueue_many(self, session: Writer, messages: Iterable[Item]) -> list[str]:
+        """Enqueue all or none: drafts, events, (topic, payload)s or dicts of the arguments."""
         return self._enqueue(session, map(_draft, messages))
 
     def fanout(self, pattern: str, to: Sequence[str], *, keep_original: bool = True) -> None:
@@ -64,16 +84,34 @@ class Producing(Bindable):
             )
         bind = binding.home.bind_of(writer)
         messages = [self._seal(draft) for draft in drafts]
-        ids = [message.id for message in messages]
-        if self._fanouts:
-            messages = [copy for message in messages for copy in expand(message, self._fanouts)]
         if messages:
-            entry = ledger.Entry(binding.destination, messages)
-            if isinstance(writer, Connection):
-                ledger.add(writer, entry)
-            else:
-                sessions.add(writer, bind, entry)
-        return ids
+            self._attach(writer, bind, ledger.Entry(binding.destination, messages))
+        return [message.id for message in messages]
+
+    def _takes_events_of(self, session: Session) -> str | None:
+        if self._binding is None or session not in self._event_sources:
+            return None
+        if (bind := self._binding.home.find_bind(session)) is None:
+            return None
+        return f"{self.store.tables.messages.fullname} in {bind.engine.url.database}"
+
+    def _enqueue_event(self, session: Session, draft: Draft, position: int) -> ledger.Entry:
+        binding = self._bound
+        entry = ledger.Entry(binding.destination, [self._seal(draft)], position)
+        self._attach(session, binding.home.bind_of(session), entry)
+        return entry
+
+    def _attach(
+        self, writer: Session | Connection, bind: Engine | Connection, entry: ledger.Entry
+    ) -> None:
+        if self._fanouts:
+            entry.messages = [copy for m in entry.messages for copy in expand(m, self._fanouts)]
+        if isinstance(writer, Connection):
+            ledger.add(writer, entry)
+        else:
+            sessions.add(writer, bind, entry)
+        for observe in self._observers:
+            observe(entry, bind)
 
     def _seal(self, draft: Draft) -> Sealed:
         if self._enqueue_hooks and isinstance(draft.headers or {}, Mapping):
@@ -83,13 +121,14 @@ class Producing(Bindable):
         return seal(draft)
 
 
-def _draft(item: Draft | Mapping[str, Any] | tuple[str, Any]) -> Draft:
-    try:
-        if isinstance(item, Draft):
-            return item
-        return Draft(*item) if isinstance(item, tuple) else Draft(**item)
-    except TypeError as error:
-        options = ", ".join(EnqueueOptions.__annotations__)
-        raise InvalidMessage(
-            f"a message is a topic and a payload, with any of {options}: {error}"
-        ) from None
+def _draft(item: Item) -> Draft:
+    if isinstance(item, Draft):
+        return item
+    if hasattr(item, "__topic__") or not isinstance(item, tuple | Mapping):
+        return draft_of(item)
+    if isinstance(item, tuple) and len(item) == 2:
+        return Draft(*item)
+    if isinstance(item, Mapping) and {"topic", "payload"} <= item.keys():
+        options = {str(name): value for name, value in item.items()}
+        return draft_of(options.pop("topic"), options.pop("payload"), **options)
+    raise InvalidMessage("a message needs a topic and a payload, as a pair or as keys of a dict")

@@ -1,0 +1,188 @@
+"""Domain events, which wait on their object like its other unflushed changes.
+
+The flush that would write those changes enqueues the events, and what discards the changes
+discards the events.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from typing import Any, NamedTuple, Unpack, overload
+
+import msgspec
+from sqlalchemy import event, inspect
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm.attributes import flag_dirty
+
+from sa_outbox.capture import ledger, recording, sessions
+from sa_outbox.capture.drafts import NO_PAYLOAD, Draft, EnqueueOptions, draft_of, seal
+from sa_outbox.errors import ConfigurationError, TransactionError
+from sa_outbox.payloads import Event
+from sa_outbox.topics import MAX_NAME_BYTES
+
+_KEY = "_sa_outbox_events"
+
+
+class RecordsEvents:
+    """A mixin for mapped classes."""
+
+    __slots__ = ()
+
+    @overload
+    def record_event(
+        self, topic: str, payload: Any, /, **options: Unpack[EnqueueOptions]
+    ) -> None: ...
+    @overload
+    def record_event(
+        self, event: Event | Callable[[], Event], /, **options: Unpack[EnqueueOptions]
+    ) -> None: ...
+    def record_event(
+        self, subject: Any, payload: Any = NO_PAYLOAD, /, **options: Unpack[EnqueueOptions]
+    ) -> None:
+        """Send a message if this object's changes are committed, in order with its other events.
+
+        A function in place of the event or the payload is called after the next flush, when
+        generated keys are known.
+        """
+        state = inspect(self, raiseerr=False)
+        if not isinstance(state, InstanceState):
+            raise ConfigurationError(f"{type(self).__name__} is not mapped, so it cannot be saved")
+        session = state.session
+        if session is None and state.was_deleted:
+            raise TransactionError(
+                f"this {type(self).__name__} is already deleted: record its event before the commit"
+            )
+        recorded = _Recorded.checked(subject, payload, options)
+        if session is not None:
+            _journal(session).waiting.add(state)
+        state.info.setdefault(_KEY, []).append(recorded)
+        if session is not None and state.deleted:  # no later flush includes it
+            _enqueue(session, [state])
+        else:
+            flag_dirty(self)
+
+
+class _Recorded(NamedTuple):
+    position: int
+    subject: Any
+    payload: Any
+    options: dict[str, Any]
+
+    @classmethod
+    def checked(cls, subject: Any, payload: Any, options: Any) -> "_Recorded":
+        """Refuse now what is already known to be bad, and copy what the caller could change."""
+        if payload is NO_PAYLOAD and _is_deferred(subject):
+            seal(draft_of("unknown", None, **options))
+            payload = None
+        elif _is_deferred(payload):
+            seal(draft_of(subject, None, **options))
+        else:
+            draft = draft_of(subject, payload, **options)
+            sealed = seal(draft)
+            subject = draft.topic
+            payload = sealed.body if sealed.envelope.raw else deepcopy(draft.payload)
+        options["headers"] = dict(options.get("headers") or {})
+        return cls(ledger.next_position(), subject, payload, options)
+
+    def draft(self, state: InstanceState[Any]) -> Draft:
+        if _is_deferred(self.subject):
+            draft = draft_of(self.subject(), **self.options)
+        else:
+            payload = self.payload() if _is_deferred(self.payload) else self.payload
+            draft = draft_of(self.subject, payload, **self.options)
+        if "ordering_key" in self.options:
+            return draft
+        stream = draft.stream or state.mapper.base_mapper.local_table.description
+        return replace(draft, stream=stream, ordering_key=_key_text(state.identity or ()))
+
+
+@dataclass(slots=True)
+class _Journal:
+    """The events of one root SessionTransaction."""
+
+    waiting: set[InstanceState[Any]] = field(default_factory=set)
+    enqueued: dict[InstanceState[Any], list[tuple[_Recorded, ledger.Entry]]] = field(
+        default_factory=dict
+    )
+
+
+def _is_deferred(value: object) -> bool:
+    return callable(value) and not isinstance(value, type) and not hasattr(value, "__topic__")
+
+
+def _key_text(identity: tuple[Any, ...]) -> str:
+    """A primary key as an ordering key; a lone number or name stays as `enqueue` would write it."""
+    parts = [part.hex() if isinstance(part, bytes | memoryview) else str(part) for part in identity]
+    text = parts[0] if len(parts) == 1 else msgspec.json.encode(parts).decode()
+    if 0 < len(text.encode()) <= MAX_NAME_BYTES and "\0" not in text:
+        return text
+    return blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def _events_of(state: InstanceState[Any]) -> list[_Recorded]:
+    # Asking for `state.info` would give one to every object of the application.
+    events: list[_Recorded] = vars(state).get("info", {}).get(_KEY, [])
+    return events
+
+
+def _journal(session: Session) -> _Journal:
+    journal: _Journal = vars(sessions.require_transaction(session)).setdefault(_KEY, _Journal())
+    return journal
+
+
+def _journal_if_any(session: Session) -> _Journal | None:
+    return getattr(session.get_transaction(), _KEY, None)
+
+
+def _enqueue(session: Session, states: list[InstanceState[Any]]) -> None:
+    taker, journal = recording.taker_for(session), _journal(session)
+    for state in states:
+        events = _events_of(state)
+        while events:
+            entry = taker._enqueue_event(session, events[0].draft(state), events[0].position)
+            journal.enqueued.setdefault(state, []).append((events.pop(0), entry))
+        journal.waiting.discard(state)
+
+
+@event.listens_for(Session, "after_attach", raw=True)
+def _after_attach(session: Session, state: InstanceState[Any]) -> None:
+    if _events_of(state):
+        _journal(session).waiting.add(state)
+
+
+@event.listens_for(Session, "after_flush_postexec")
+def _after_flush(session: Session, _context: object) -> None:
+    if journal := _journal_if_any(session):
+        saved = [s for s in journal.waiting if s.session is session and s.key and _events_of(s)]
+        if saved:
+            _enqueue(session, saved)
+
+
+@event.listens_for(RecordsEvents, "expire", raw=True, propagate=True)
+def _on_expire(state: InstanceState[Any], attributes: object) -> None:
+    if attributes is None:
+        _events_of(state).clear()
+
+
+@event.listens_for(RecordsEvents, "refresh", raw=True, propagate=True)
+def _on_refresh(state: InstanceState[Any], _context: object, attributes: object) -> None:
+    _on_expire(state, attributes)
+
+
+@event.listens_for(Session, "persistent_to_transient", raw=True)
+def _on_insert_undone(session: Session, state: InstanceState[Any]) -> None:
+    """The object keeps its attributes for another try, so it gets its events back too."""
+    if (journal := _journal_if_any(session)) and (enqueued := journal.enqueued.pop(state, None)):
+        _events_of(state)[:0] = [recorded for recorded, entry in enqueued if not entry.live]
+
+
+@event.listens_for(Session, "after_transaction_end")
+def _after_transaction_end(session: Session, scope: SessionTransaction) -> None:
+    """Forget the events that a savepoint took with it, so that they are never given back."""
+    if scope.parent is None:
+        vars(scope).pop(_KEY, None)
+    elif scope.nested and (journal := _journal_if_any(session)):
+        for state in (*scope._dirty, *scope._deleted):
+            if enqueued := journal.enqueued.get(state):
+                enqueued[:] = [(recorded, entry) for recorded, entry in enqueued if entry.live]

@@ -1,0 +1,1 @@
+"""Markers that let a consumer apply a message once, however often it arrives."""

@@ -1,0 +1,133 @@
+"""The inbox of one consumer."""
+
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeAlias, TypeVar, overload
+
+from sqlalchemy import Connection
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session
+from sqlalchemy.util import greenlet_spawn
+
+from sa_outbox.capture import ledger, sessions
+from sa_outbox.capture.drafts import Key, key_text
+from sa_outbox.capture.registration import Writer, unwrap
+from sa_outbox.errors import ConfigurationError, InvalidMessage, TransactionError
+from sa_outbox.facade.binding import Bindable
+from sa_outbox.inbox import markers
+from sa_outbox.options import Duration, micros, seconds
+from sa_outbox.relay.database import Database
+
+T = TypeVar("T")
+MessageId: TypeAlias = Key | bytes | None
+SyncWriter: TypeAlias = "Session | scoped_session[Any] | Connection"
+AsyncWriter: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncConnection"
+
+_PRUNE_EVERY = 60.0
+
+
+class Inbox:
+    """Remembers which messages the consumer `name` has applied, in the outbox's database.
+
+    Markers stay for ever, or with `keep`, until the outbox's relay or `drain()` finds them older.
+    """
+
+    def __init__(self, outbox: Bindable, name: str, *, keep: Duration | None = None) -> None:
+        if not isinstance(outbox, Bindable):
+            raise ConfigurationError(
+                f"Inbox takes an outbox, not {type(outbox).__name__}: Inbox(Outbox(engine), name)"
+            )
+        if not isinstance(name, str):
+            raise ConfigurationError(f"name must be a str such as 'billing', not {name!r}")
+        try:
+            self.name = key_text(name, "name")
+        except InvalidMessage as error:
+            raise ConfigurationError(str(error)) from None
+        self._outbox = outbox
+        if keep is not None:
+            outbox._chores[f"inbox {self.name}"] = partial(self._prune, seconds(keep, "keep"))
+
+    @overload
+    def record(self, session: SyncWriter, message_id: MessageId) -> bool: ...
+    @overload
+    def record(self, session: AsyncWriter, message_id: MessageId) -> Awaitable[bool]: ...
+    def record(self, session: Writer, message_id: MessageId) -> bool | Awaitable[bool]:
+        """Mark the id in the session's transaction: True if it is new, False for a duplicate.
+
+        While a rival that marked the same id has yet to commit or roll back, this waits.
+        """
+        ids = [_text(message_id)]
+        return _run(session, lambda writer: self._record(writer, ids)[0])
+
+    @overload
+    def record_many(self, session: SyncWriter, message_ids: Iterable[MessageId]) -> list[bool]: ...
+    @overload
+    def record_many(
+        self, session: AsyncWriter, message_ids: Iterable[MessageId]
+    ) -> Awaitable[list[bool]]: ...
+    def record_many(
+        self, session: Writer, message_ids: Iterable[MessageId]
+    ) -> list[bool] | Awaitable[list[bool]]:
+        """`record` for each id in turn, in two statements."""
+        if isinstance(message_ids, str | bytes):
+            raise InvalidMessage("record_many takes a list of ids: for one, call record")
+        ids = [_text(message_id) for message_id in message_ids]
+        return _run(session, lambda writer: self._record(writer, ids))
+
+    def _record(self, writer: Session | Connection, ids: list[str]) -> list[bool]:
+        """Every duplicate is found here: each False in the result is one."""
+        if not ids:
+            return []
+        binding = self._outbox._bound
+        bind = binding.home.bind_of(writer)
+        if isinstance(writer, Connection):
+            connection, untouched = writer, not writer.in_transaction()
+        else:
+            sessions.require_transaction(writer)
+            untouched = sessions.is_untouched(writer, bind)
+            connection = writer.connection({"bind": bind})
+        ledger.require_transaction(connection, binding.store)
+        untouched &= not (ledger.pending(connection) or connection.dispatch.begin)
+        new = markers.take(binding.store, connection, self.name, {*ids}, first_statement=untouched)
+        unclaimed = dict.fromkeys(new, True)
+        return [unclaimed.pop(message_id, False) for message_id in ids]
+
+    async def _prune(self, keep: float, database: Database) -> float:
+        find = partial(markers.expired, database.store, consumer=self.name, age=micros(keep))
+        remove = partial(markers.remove, database.store, consumer=self.name, age=micros(keep))
+        while ids := await database.run(find, writes=False):
+            await database.run(partial(remove, ids=ids), writes=True)
+            if len(ids) < markers.BATCH:
+                break
+        return min(_PRUNE_EVERY, max(keep, 0.1))
+
+
+class _Answer(Generic[T]):
+    """Unlike a coroutine it is not true, so a forgotten `await` cannot pass every duplicate."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return greenlet_spawn(self._work).__await__()
+
+    def __bool__(self) -> NoReturn:
+        raise TransactionError("on an async session or connection, write `await inbox.record(...)`")
+
+
+def _run(session: Writer, work: Callable[[Session | Connection], T]) -> T | Awaitable[T]:
+    writer = unwrap(session)
+    if isinstance(session, AsyncSession | async_scoped_session | AsyncConnection):
+        return _Answer(partial(work, writer))
+    return work(writer)
+
+
+def _text(message_id: MessageId) -> str:
+    if message_id is None or message_id in ("", b""):
+        raise InvalidMessage(
+            "this message has no id, so its duplicates cannot be recognised: have its producer "
+            "set one, or derive one from the payload"
+        )
+    if isinstance(message_id, bytes):  # as Kafka and Redis clients give it
+        message_id = message_id.decode(errors="backslashreplace")
+    return key_text(message_id, "message_id")

@@ -1,0 +1,111 @@
+"""The inbox's SQL."""
+
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from sqlalchemy import BigInteger, Connection, Delete, bindparam, delete, select
+from sqlalchemy.exc import DBAPIError
+
+from sa_outbox.errors import SchemaError
+from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+
+BATCH = 1000
+
+_TRIES = 5
+
+
+def take(
+    store: RelationalOutboxStore,
+    connection: Connection,
+    consumer: str,
+    ids: Collection[str],
+    *,
+    first_statement: bool,
+) -> set[str]:
+    """Write the markers that are missing, waiting for rivals to end. Returns their ids."""
+    # Sorted, so that overlapping batches wait for each other and do not deadlock.
+    keys, nonce = sorted(ids), secrets.randbits(63)
+    rows = [{"consumer": consumer, "message_id": key, "nonce": nonce} for key in keys]
+    tries = _TRIES if first_statement else 1
+    conflict: DBAPIError | None = None
+    with _untranslated(connection):
+        while True:
+            try:
+                store.insert_missing(connection, store.tables.inbox, rows)
+                ours = store.select(connection, _ours(store), keys, name=consumer, ours=nonce)
+                return {row.message_id for row in ours}
+            except DBAPIError as error:
+                if store.is_missing_schema(error):
+                    raise SchemaError(
+                        f"the table {store.tables.inbox.fullname} is missing or out of date: "
+                        "call outbox.migrate() at startup"
+                    ) from error
+                # When a marker's writer rolls back, InnoDB deadlocks those who waited for it. The
+                # loser can go again if it had done nothing else. PostgreSQL refuses a second try.
+                tries -= 1
+                if not (tries and store.is_transient(error)):
+                    raise (conflict or error) from error.orig
+                conflict = error
+
+
+def expired(
+    store: RelationalOutboxStore, connection: Connection, consumer: str, age: int
+) -> list[str]:
+    """A batch of the ids whose markers are older than `age` microseconds. It only reads."""
+    cutoff = store.now(connection) - age
+    return list(connection.scalars(_expired(store), {"name": consumer, "cutoff": cutoff}))
+
+
+def remove(
+    store: RelationalOutboxStore,
+    connection: Connection,
+    consumer: str,
+    age: int,
+    ids: Sequence[str],
+) -> int:
+    cutoff = store.now(connection) - age
+    return store.change(connection, _remove(store), ids, name=consumer, cutoff=cutoff)
+
+
+@contextmanager
+def _untranslated(connection: Connection) -> Iterator[None]:
+    """A tenant's schema map is for the application's tables."""
+    schemas = connection.get_execution_options().get("schema_translate_map")
+    if schemas:
+        connection.execution_options(schema_translate_map=None)
+    try:
+        yield
+    finally:
+        if schemas:
+            connection.execution_options(schema_translate_map=schemas)
+
+
+@built_once
+def _ours(store: RelationalOutboxStore) -> Query:
+    inbox = store.tables.inbox
+    query: Query = select(inbox.c.message_id).where(
+        inbox.c.consumer == bindparam("name"),
+        store.among(inbox.c.message_id, "keys"),
+        inbox.c.nonce == bindparam("ours"),
+    )
+    return store.pinned(query, inbox, None)
+
+
+@built_once
+def _expired(store: RelationalOutboxStore) -> Query:
+    c = store.tables.inbox.c
+    old = (c.consumer == bindparam("name"), c.created_at < bindparam("cutoff"))
+    return select(c.message_id).where(*old).order_by(c.created_at).limit(BATCH)
+
+
+@built_once
+def _remove(store: RelationalOutboxStore) -> Delete:
+    inbox = store.tables.inbox
+    statement = delete(inbox).where(
+        inbox.c.consumer == bindparam("name"),
+        store.among(inbox.c.message_id, "keys"),
+        # Checked again, as the id may have been taken anew. The addition keeps planners on the key.
+        inbox.c.created_at + 0 < bindparam("cutoff", type_=BigInteger),
+    )
+    return store.pinned(statement, inbox, None)

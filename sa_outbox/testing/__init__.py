@@ -1,0 +1,1 @@
+"""Help for tests: of applications that use the outbox, and of stores."""
