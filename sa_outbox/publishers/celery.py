@@ -102,31 +102,27 @@ class _Connection(ThreadLink[_Call]):
             if self._abandoned:
                 break
             try:
-                results.append(self._send_task(call))
+                if self._broken:
+                    self._close()
+                    self._open()
             except Exception as error:
-                self._broken = True
-                results += [outage("Celery", error)] * (len(items) - len(results))
-                break
+                return results + [outage("Celery", error)] * (len(items) - len(results))
+            results.append(self._send_task(call))
         return results
 
     def _send_task(self, call: _Call) -> Result:
-        if self._broken:
-            self._close()
-            self._open()
         ours = {"retry": False, "mandatory": True, "timeout": _TIMEOUT, "confirm_timeout": _TIMEOUT}
         try:
             self._app.send_task(producer=self._producer, **call | ours)
         except EncodeError:
             return Reject("Celery: the application's serializer cannot encode the payload")
         except Exception as error:
-            cause = error.__cause__ or error
+            cause: Any = error.__cause__ or error
             if isinstance(cause, exceptions.MessageNacked):
                 return Unavailable("Celery: the queue is full or failing", retry_after=FULL_PAUSE)
-            if (
-                isinstance(cause, exceptions.PreconditionFailed)
-                and cause.method_sig == spec.Basic.Publish
-            ):
-                self._broken = True
+            self._broken = True
+            refused = isinstance(cause, exceptions.PreconditionFailed)
+            if refused and cause.method_sig == spec.Basic.Publish:
                 return Reject(f"Celery: {cause}")
-            raise
+            return outage("Celery", error)
         return None

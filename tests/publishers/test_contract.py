@@ -82,7 +82,7 @@ async def test_an_outage_is_unavailable_and_then_passes(destination):
         assert message.id in await destination.ids()
 
 
-@pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.parametrize("connected", [False, True], ids=["connecting", "connected"])
 async def test_a_frozen_send_can_be_cancelled(destination, connected):
     switch = destination.switch()
     publisher = destination.publisher()
