@@ -50,23 +50,23 @@ def upgrade_application(
         spare_engine(engine, share_pool=private) as lent,
         ours.connect() as connection,
         store.migration_lock(connection),
-        _Environment(connection, config, script, fn=pending, destination_rev="heads"),
+        EnvironmentContext(config, script, fn=pending, destination_rev="heads") as environment,
     ):
+        _redirect(environment, connection)
         run_env(script.env_py_location, lent)
         connection.commit()
 
 
-class _Environment(EnvironmentContext):
-    """Swaps a connection that env.py found elsewhere for one to the outbox's database."""
+def _redirect(environment: EnvironmentContext, fallback: Connection) -> None:
+    """Swap a connection that env.py found elsewhere for one to the outbox's database."""
+    configure = environment.configure
 
-    def __init__(self, fallback: Connection, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._fallback = fallback
+    def redirected(connection: Connection | None = None, *arguments: Any, **options: Any) -> None:
+        lent = connection is not None and isinstance(connection.engine, SpareEngine)
+        configure(connection if lent else fallback, *arguments, **options)
 
-    def configure(self, connection: Connection | None = None, *args: Any, **options: Any) -> None:
-        if connection is None or not isinstance(connection.engine, SpareEngine):
-            connection = self._fallback
-        super().configure(connection, *args, **options)
+    # `alembic.context` does not forward to a subclass.
+    environment.configure = redirected  # type: ignore[method-assign]
 
 
 def _read(source: str | os.PathLike[str]) -> Config:

@@ -5,7 +5,7 @@ from typing import Any
 
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from sqlalchemy import Column, Inspector, inspect, literal_column, select
+from sqlalchemy import Column, Inspector, MetaData, Table, inspect, literal_column, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateSchema
 
@@ -66,6 +66,14 @@ class Editor:
         name, inspector = self.store.table_prefix + table, self._inspector()
         if inspector is None or inspector.has_table(name, self.store.schema):
             self.op.drop_table(name, schema=self.store.schema)
+
+    def tune_for_churn(self, table: str) -> None:
+        quoting = self.op.get_context().dialect.identifier_preparer
+        name = quoting.format_table(
+            Table(self.store.table_prefix + table, MetaData(self.store.schema))
+        )
+        for statement in self.store.churn_sql(name):
+            self.op.execute(statement)
 
     def add_locks(self, ids: Iterable[int]) -> None:
         locks, missing = self.store.tables.locks, set(ids)

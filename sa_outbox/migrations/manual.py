@@ -78,7 +78,7 @@ def _editing(schema: str | None, table_prefix: str, start: int) -> Iterator[tupl
 
     try:
         context = op.get_context()
-    except NameError:
+    except (NameError, AttributeError):  # before and after the process's first revision
         raise ConfigurationError(
             "upgrade_to and downgrade_to work inside an Alembic revision: elsewhere, call "
             "outbox.migrate()"

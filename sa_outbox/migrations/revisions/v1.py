@@ -45,6 +45,7 @@ def upgrade(editor: "Editor") -> None:
         _required("body", blob),
         **store.serial_options,
     )
+    editor.tune_for_churn("messages")
     editor.create_index("queue", "messages", ["state", "topic", "fairness_key", "seq"])
     editor.create_index("order", "messages", ["order_hash", "seq"], "order_hash IS NOT NULL")
     editor.create_index("due", "messages", ["state", "due_at", "seq"], "due_at IS NOT NULL")
