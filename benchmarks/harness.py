@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import statistics
 import tempfile
 import threading
@@ -27,7 +28,8 @@ TOPIC = "orders.placed"
 
 
 def payload_of(size):
-    return {"text": "x" * (size - 11)}
+    """JSON of this many bytes. The text is random, so that no database can compress it."""
+    return {"text": random.Random(size).randbytes(size).hex()[: size - 11]}
 
 
 PAYLOAD = payload_of(256)

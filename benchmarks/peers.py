@@ -21,8 +21,10 @@ class SaOutbox:
         await self.outbox.migrate()
 
     async def send(self, session, count):
-        for _ in range(count):
+        if count == 1:
             self.outbox.enqueue(session, TOPIC, PAYLOAD)
+        else:
+            self.outbox.enqueue_many(session, [(TOPIC, PAYLOAD)] * count)
 
     def consume(self, handle):
         self.outbox.handler(TOPIC, handle)

@@ -12,9 +12,11 @@ from sqlalchemy import (
     Connection,
     CursorResult,
     FromClause,
+    Insert,
     Integer,
     String,
     Table,
+    TableValuedAlias,
     Text,
     any_,
     bindparam,
@@ -31,6 +33,7 @@ from sqlalchemy.types import TypeEngine
 from sa_outbox.errors import SchemaError
 from sa_outbox.store.base import (
     FROZEN_AFTER,
+    UNMAPPED,
     Fetch,
     Front,
     Query,
@@ -43,7 +46,6 @@ from sa_outbox_postgres.migration_lock import migration_lock
 from sa_outbox_postgres.notifications import ListenNotify
 
 # Statistics of a queue are always stale: taken when it was empty, they favour a full scan.
-# All are local to the transaction, so none leaks through a pooler.
 _SETTINGS = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
@@ -52,9 +54,8 @@ _SETTINGS = {
     "plan_cache_mode": "force_generic_plan",
     "idle_in_transaction_session_timeout": f"{FROZEN_AFTER}s",
 }
-_DURABLE = "SELECT " + ", ".join(f"set_config('{k}', '{v}', true)" for k, v in _SETTINGS.items())
-_HASTY = _DURABLE + ", set_config('synchronous_commit', 'off', true)"
-
+_HASTY = {"synchronous_commit": "off"}
+_ADOPTED = "sa_outbox.synchronous_commit"  # in `Connection.info`: the value to restore
 _STORAGE = (
     "fillfactor = 45",  # a leased version fits beside each row, and so needs no index entry
     "autovacuum_vacuum_scale_factor = 0",
@@ -75,6 +76,7 @@ class PostgresStore(RelationalOutboxStore):
     default_port = 5432
     chunk_size = 10_000
     fetches_per_claim = 250
+    notifications: ListenNotify
 
     def __init__(self, *, schema: str | None = None, table_prefix: str = "outbox_") -> None:
         super().__init__(schema=schema, table_prefix=table_prefix)
@@ -122,8 +124,26 @@ class PostgresStore(RelationalOutboxStore):
             found = ".".join(map(str, version))
             raise SchemaError(f"PostgreSQL {found} is too old: use 13 or later")
 
+    def adopt(self, connection: Connection) -> None:
+        # Settings for the session save each claim a round trip, but would leak through a pooler.
+        if not self.notifications.is_pooled(connection):
+            usual = connection.exec_driver_sql("SHOW synchronous_commit").scalar_one()
+            _set(connection, _SETTINGS | _HASTY, local=False)
+            connection.info[_ADOPTED] = usual
+
     def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:
-        connection.exec_driver_sql(_DURABLE if durable else _HASTY).close()
+        usual = connection.info.get(_ADOPTED)
+        if usual is None:
+            _set(connection, _SETTINGS if durable else _SETTINGS | _HASTY, local=True)
+        elif writes and durable:
+            _set(connection, {"synchronous_commit": usual}, local=True)
+
+    def insert(self, connection: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+        if len(rows) == 1:
+            return super().insert(connection, rows)
+        columns = {f"all_{name}": [row[name] for row in rows] for name in rows[0]}
+        connection.execute(self._insert_arrays(*rows[0]), columns, execution_options=UNMAPPED)
+        return None
 
     def churn_sql(self, table: str) -> Sequence[str]:
         return [f"ALTER TABLE {table} SET ({', '.join(_STORAGE)})"]
@@ -163,14 +183,17 @@ class PostgresStore(RelationalOutboxStore):
         return [Front(*row) for row in rows.all()]
 
     @built_once
+    def _insert_arrays(self, *names: str) -> Insert:
+        messages = self.tables.messages
+        # As plain text, since a cast to VARCHAR would cut a long value short in silence.
+        types = {n: Text() if isinstance(t := messages.c[n].type, String) else t for n in names}
+        *columns, position = _unnest(types, "all_").c
+        return insert(messages).from_select(names, select(*columns).order_by(position))
+
+    @built_once
     def _lateral_fetch(self) -> Query:
         types: list[Any] = [BigInteger(), Text(), Text(), BigInteger(), Integer()]
-        arrays = [bindparam(n, type_=_Array(t)) for n, t in zip(Fetch._fields, types, strict=True)]
-        wanted = (
-            func.unnest(*(array.cast(array.type) for array in arrays))
-            .table_valued(*Fetch._fields, with_ordinality="position")
-            .render_derived("wanted")
-        )
+        wanted = _unnest(dict(zip(Fetch._fields, types, strict=True)))
         *where, limit, position = wanted.c
         rows = self.fetch_query(*where).limit(limit).correlate(wanted).lateral("fetched")
         return select(rows, position).select_from(wanted.join(rows, true()))
@@ -183,6 +206,18 @@ class _Array(ARRAY[Any]):
 
     def bind_processor(self, dialect: object) -> None:
         return None
+
+
+def _set(connection: Connection, settings: Mapping[str, str], *, local: bool) -> None:
+    calls = (f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
+    connection.exec_driver_sql("SELECT " + ", ".join(calls)).close()
+
+
+def _unnest(types: Mapping[str, Any], prefix: str = "") -> TableValuedAlias:
+    """A table whose columns are bound as arrays, and whose rows are numbered by `position`."""
+    arrays = [bindparam(prefix + name, type_=_Array(type_)) for name, type_ in types.items()]
+    rows = func.unnest(*(array.cast(array.type) for array in arrays))
+    return rows.table_valued(*types, with_ordinality="position").render_derived("given")
 
 
 def _sqlstate(error: DBAPIError) -> str | None:

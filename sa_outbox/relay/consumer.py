@@ -49,8 +49,6 @@ class Consumer:
 
     def __post_init__(self) -> None:
         count(self.concurrency, "concurrency", most=10_000)
-        if self.batch_size is not None:
-            count(self.batch_size, "batch_size", most=10_000)
 
 
 def consumer(pattern: str, default_name: str, policies: Policies, **fields: Any) -> Consumer:
@@ -58,7 +56,7 @@ def consumer(pattern: str, default_name: str, policies: Policies, **fields: Any)
     if unknown := sorted(policies.keys() - Policies.__annotations__.keys()):
         known = ", ".join(Policies.__annotations__)
         raise ConfigurationError(f"unknown option {unknown[0]!r}: the policies are {known}")
-    retry, cap = policies.get("retry") or Retry(), policies.get("max_per_fairness_key")
+    retry, cap = policies.get("retry", Retry()), policies.get("max_per_fairness_key")
     if not isinstance(retry, Retry):
         raise ConfigurationError(
             f"retry must be a Retry, such as Retry(max_attempts=5), not {retry!r}"
@@ -70,6 +68,8 @@ def consumer(pattern: str, default_name: str, policies: Policies, **fields: Any)
     name = policies.get("name", default_name)
     if not isinstance(name, str) or not name:
         raise ConfigurationError(f"name must be a non-empty str, not {name!r}")
+    if "batch_size" in fields:
+        count(fields["batch_size"], "batch_size", most=10_000)
     if fields.get("timeout") is not None:
         fields["timeout"] = seconds(fields["timeout"], "timeout")
     return Consumer(

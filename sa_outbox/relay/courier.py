@@ -1,6 +1,5 @@
 """What workers call, from any thread: take messages to start, and report how they went."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -37,7 +36,6 @@ class Courier:
         self.halted = False
         self._hooks, self._pace, self._on_finish = hooks, pace, on_finish
         self._max_attempts, self._decode = consumer.retry.max_attempts, consumer.decode
-        self._judging = threading.Lock()
 
     def take(self, now: float) -> Job | None:
         """The next job that may start, with its message decoded."""
@@ -69,40 +67,36 @@ class Courier:
         job.message = None  # kept until settlement, it would reach the oldest generation
         self.holdings.deliver(job)
         if self.breaker.wary:
-            with self._judging:
-                self.breaker.succeeded([job.seq], started)
+            self.breaker.succeeded([job.seq], started)
         self._pace.worked(1, now - started)
         self._on_finish()
 
     def finish(
         self, jobs: list[Job], results: Sequence[BaseException | None], started: float
     ) -> None:
-        holdings, delivered, outage, opened = self.holdings, [], False, False
-        with self._judging:
-            for job, error in zip(jobs, results, strict=True):
-                if job.run and job.run.failed:  # an earlier one of this batch
-                    holdings.give_back(job, RELEASED)
-                elif error is None:
-                    job.message = None
-                    holdings.deliver(job)
-                    delivered.append(job.seq)
-                elif not isinstance(error, Unavailable) or (
-                    error.retry_after is None and self.breaker.is_to_blame(job.seq)
-                ):
-                    outcome = failures.judge(self.consumer, self._hooks, job.message, error)
-                    holdings.give_back(job, outcome)
-                else:
-                    outage = True
-                    if (wait := error.retry_after) is None:
-                        wait = self.breaker.failed(job.seq)
-                    else:
-                        opened |= self.breaker.open_for(wait)
-                    holdings.give_back(
-                        job, Outcome(DELAYED, micros(wait), failures.describe(error))
-                    )
-            if delivered and self.breaker.wary:
-                self.breaker.succeeded(delivered, started)
-            if (outage and self.breaker.review(started)) or opened:
+        holdings, breaker, delivered, outage = self.holdings, self.breaker, [], False
+        was_open = breaker.is_open
+        for job, error in zip(jobs, results, strict=True):
+            if job.run and job.run.failed:  # an earlier one of this batch
+                holdings.give_back(job, RELEASED)
+            elif error is None:
+                job.message = None
+                holdings.deliver(job)
+                delivered.append(job.seq)
+            elif isinstance(error, Unavailable) and (
+                wait := breaker.excuse(job.seq, error.retry_after)
+            ):
+                outage = True
+                holdings.give_back(job, Outcome(DELAYED, micros(wait), failures.describe(error)))
+            else:
+                holdings.give_back(
+                    job, failures.judge(self.consumer, self._hooks, job.message, error)
+                )
+        if delivered and breaker.wary:
+            breaker.succeeded(delivered, started)
+        if outage:
+            breaker.review(started)
+            if breaker.is_open and not was_open:
                 log.warning("%s is unavailable: backing off, with probes", self.consumer.name)
                 holdings.release_waiting()
         self._pace.worked(len(jobs), monotonic() - started)

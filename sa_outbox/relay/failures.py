@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from sqlalchemy.exc import DBAPIError
 
@@ -64,7 +64,7 @@ def judge(
         except (Reject, RetryAfter) as raised:
             delay = _delay_of(raised)
             break
-        except Exception as broken:
+        except BaseException as broken:
             log.error("on_failure hook %s raised %s", name_of(hook), for_log(broken))
     else:
         if isinstance(error, Reject | RetryAfter):
@@ -80,8 +80,8 @@ def judge(
     return Outcome(DELAYED, micros(delay), describe(error), charged=True)
 
 
-def _delay_of(answer: Duration | Reject | RetryAfter) -> float | None:
-    if isinstance(answer, Reject):
+def _delay_of(answer: Any) -> float | None:
+    if isinstance(answer, Reject) or answer is Reject:
         return None
     if isinstance(answer, RetryAfter):
         return answer.delay

@@ -12,7 +12,7 @@ from sa_outbox.relay.courier import Courier
 from sa_outbox.relay.gate import Room
 from sa_outbox.relay.holdings import Holdings
 from sa_outbox.relay.jobs import Job
-from sa_outbox.relay.pace import Pace
+from sa_outbox.relay.pace import BRISK, Pace
 from sa_outbox.relay.settler import Settler
 from sa_outbox.relay.shared import Shared
 from sa_outbox.relay.signal import Signal
@@ -24,7 +24,6 @@ MOST_BYTES = 32 * 1024 * 1024
 """Of payloads that one lane holds, unless its workers need more to have one each."""
 
 _MOST_UNSETTLED = 4 * MOST_PER_CLAIM
-_BRISK = 500
 
 
 class Lane:
@@ -134,8 +133,9 @@ class Lane:
         return self._has_suspects and self._shared.suspect_lane is None
 
     def _next_claim(self) -> float:
-        news = self._offers or self._fronts or self._may_run_suspect()
         breaker = self.courier.breaker
+        recovered = not (breaker.is_open or self._claimer.schedule.rewinds)
+        news = self._offers or self._fronts or recovered or self._may_run_suspect()
         resume_at = breaker.resume_at if breaker.is_open else 0
         return max(0 if news else self._due_at, self._closed_until, resume_at)
 
@@ -168,12 +168,14 @@ class Lane:
             suspect=self._may_run_suspect(),
             lapse=pace.lapse(),
             parked_last=self._parked_last,
-            is_brisk=pace.ahead(workers) >= _BRISK,
+            is_brisk=pace.ahead(workers) >= BRISK,
         )
 
     async def _claim(self, room: Room) -> None:
         shared, claimer, breaker = self._shared, self._claimer, self.courier.breaker
         probing = breaker.is_open
+        if not probing and not claimer.schedule.rewinds:
+            shared.survey_wanted.set()  # for what the probes have moved past
         claimer.schedule.rewinds = not probing
         claimer.schedule.absorb(self._offers, self._fronts.values())
         self._offers, self._fronts = {}, {}

@@ -1,8 +1,12 @@
 """How much a lane should hold: enough to keep its workers busy, and no more."""
 
 import math
+import sys
 
 from sa_outbox.relay.consumer import MOST_PER_CLAIM, Consumer
+
+BRISK = 500
+"""Messages within the horizon from which a pace counts as brisk."""
 
 _HORIZON = 0.05
 _MOST_AHEAD = 2 * MOST_PER_CLAIM
@@ -53,7 +57,7 @@ class Pace:
             known = min(self._per_message, 8 * latest)  # so that one stall is soon forgotten
             self._per_message = (known + latest) / 2
         horizon = min(max(_HORIZON, 3 * self._claim_seconds), 0.5)
-        return min(horizon / max(self._per_message, 1e-7), 2 * _MOST_AHEAD)
+        return min(horizon / max(self._per_message, 1e-7), _MOST_AHEAD)
 
     def ahead(self, workers: int) -> int:
         return int(min(self.ahead_per_worker() * workers, _MOST_AHEAD))
@@ -63,7 +67,10 @@ class Pace:
         if self._window is not None:
             return 1
         ahead = int(self.ahead_per_worker())
-        return self._run_in_batch + ahead if self._per_message < math.inf else self._first_claim
+        if self._per_message == math.inf:
+            return self._first_claim
+        # At this pace, parking the surplus would take longer than delivering it.
+        return sys.maxsize if ahead >= BRISK else self._run_in_batch + ahead
 
     def lapse(self) -> float:
         """How long a permit stays good. It also lengthens the window, so it is kept short."""

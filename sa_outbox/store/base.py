@@ -53,8 +53,11 @@ INLINE_BYTES = 4096
 FROZEN_AFTER = 10
 """Seconds after which the server should end a relay's idle transaction and free its locks."""
 
+UNMAPPED: Any = {"schema_translate_map": None}
+"""A tenant's schema map must not move messages to where no relay reads."""
+
 _PREFIX = r"[a-z_][a-z0-9_]{0,39}"
-_LAST_SEQ = 2**63 - 1
+_NEXT = "\x01"  # no name holds a NUL, so one with this appended sorts right after it
 _WINDOW = 32
 
 
@@ -249,7 +252,7 @@ class RelationalOutboxStore(ABC):
     def queues(self, connection: Connection, lowest: int, highest: int) -> list[Front]:
         """The first front of each topic in each of these states, hopping over all the rest."""
         found: dict[tuple[int, str], Front] = {}
-        position = (lowest, "", "", 0)
+        position = (lowest, "", "")
         while window := self._seek(connection, position, highest):
             for front in window:
                 first = found.setdefault(front[:2], front)
@@ -258,9 +261,8 @@ class RelationalOutboxStore(ABC):
             if len(window) < _WINDOW:
                 break
             last = found[window[-1][:2]]
-            # No topic holds a control character, so this one sorts right after the topic.
-            next_topic = (last.state, last.topic + "\x01", "", 0)
-            position = next_topic if last.crowded else (*last[:3], _LAST_SEQ)
+            next_key = (last.state, last.topic, last.fairness_key + _NEXT)
+            position = (last.state, last.topic + _NEXT, "") if last.crowded else next_key
         return list(found.values())
 
     def fronts(
@@ -268,14 +270,14 @@ class RelationalOutboxStore(ABC):
     ) -> list[Front]:
         """The fronts of a topic's next fairness keys, hopping over the messages between."""
         found: dict[str, Front] = {}
-        position = (state, topic, after or "", 0 if after is None else _LAST_SEQ)
+        position = (state, topic, "" if after is None else after + _NEXT)
         while len(found) < limit:
             window = [f for f in self._seek(connection, position, state) if f.topic == topic]
             for front in window:
                 found.setdefault(front.fairness_key, front)
             if len(window) < _WINDOW:
                 break
-            position = (*window[-1][:3], _LAST_SEQ)
+            position = (state, topic, window[-1].fairness_key + _NEXT)
         return list(found.values())[:limit]
 
     # The same on every database
@@ -285,8 +287,7 @@ class RelationalOutboxStore(ABC):
 
     def insert(self, connection: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
         """Write messages, which get their `seq` in this order."""
-        # A tenant's schema map must not move messages to where no relay reads.
-        connection.execute(self.inserting(), rows, execution_options={"schema_translate_map": None})
+        connection.execute(self.inserting(), rows, execution_options=UNMAPPED)
 
     def fetch(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         """Lock and return the messages for each fetch, passing over those that others hold."""
@@ -400,9 +401,9 @@ class RelationalOutboxStore(ABC):
             )
 
     def _seek(
-        self, connection: Connection, position: tuple[int, str, str, int], highest: int
+        self, connection: Connection, position: tuple[int, str, str], highest: int
     ) -> list[Front]:
-        values = dict(zip(Front._fields, position, strict=False), highest=highest)
+        values = dict(zip(Front._fields, position, strict=False), seq=0, highest=highest)
         return [Front(*row) for row in connection.execute(self._window(), values)]
 
     @built_once
