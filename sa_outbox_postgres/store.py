@@ -54,6 +54,7 @@ _SETTINGS = {
     "plan_cache_mode": "force_generic_plan",
     "idle_in_transaction_session_timeout": f"{FROZEN_AFTER}s",
 }
+_MOST_ARRAY_BYTES = 16 * 1024 * 1024
 _HASTY = {"synchronous_commit": "off"}
 _ADOPTED = "sa_outbox.synchronous_commit"  # in `Connection.info`: the value to restore
 _STORAGE = (
@@ -139,7 +140,7 @@ class PostgresStore(RelationalOutboxStore):
             _set(connection, {"synchronous_commit": usual}, local=True)
 
     def insert(self, connection: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
-        if len(rows) == 1:
+        if len(rows) == 1 or sum([len(row["body"]) for row in rows]) > _MOST_ARRAY_BYTES:
             return super().insert(connection, rows)
         columns = {f"all_{name}": [row[name] for row in rows] for name in rows[0]}
         connection.execute(self._insert_arrays(*rows[0]), columns, execution_options=UNMAPPED)

@@ -28,12 +28,14 @@ PATIENCE = 20.0
 class Channel:
     """Runs one transaction at a time: in a greenlet for an async driver, else in its own thread."""
 
-    def __init__(self, engine: Engine, store: RelationalOutboxStore) -> None:
+    def __init__(
+        self, engine: Engine, store: RelationalOutboxStore, *, autocommit: bool = False
+    ) -> None:
         # A fresh pool keeps the application's way of connecting: arguments, creator and events.
         self._engine = Engine(
             engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True
         )
-        self._store = store
+        self._store, self._autocommit = store, autocommit
         self._connection: Connection | None = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
         self._running: asyncio.Future[Any] | None = None
@@ -114,6 +116,8 @@ class Channel:
         isolate(self._store, connection)
         self._store.adopt(connection)
         connection.commit()
+        if self._autocommit:  # for single statements, which then take one round trip
+            connection.execution_options(isolation_level="AUTOCOMMIT")
         return transact(self._store, connection, work, writes=writes, durable=durable)
 
     def _disconnect(self) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import atexit
 import os
 import threading
+from functools import partial
 from weakref import WeakSet
 
 from sqlalchemy import Engine
@@ -63,7 +64,8 @@ class Notifier:
 
     async def _serve(self) -> None:
         assert self._store.notifications is not None
-        channel, signal, failing = Channel(self._engine, self._store), Signal(), False
+        connect = partial(Channel, self._engine, self._store, autocommit=True)
+        channel, signal, failing = connect(), Signal(), False
         self._signal = signal
         while (
             self._pending
@@ -82,7 +84,7 @@ class Notifier:
                         "could not wake other relays, which will poll: %s", own_error(error)
                     )
                 await channel.close(patience=0.1)
-                channel, failing = Channel(self._engine, self._store), True
+                channel, failing = connect(), True
             if not self._closing:
                 await asyncio.sleep(1 if failing else _GAP)
         await channel.close()
