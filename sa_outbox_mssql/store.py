@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from sqlalchemy import (
+    VARBINARY,
     Alias,
     BigInteger,
     ColumnElement,
@@ -21,7 +22,6 @@ from sqlalchemy import (
     literal_column,
     select,
 )
-from sqlalchemy.dialects.mssql import VARBINARY
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
@@ -43,7 +43,7 @@ class SQLServerStore(RelationalOutboxStore):
         return ExactText(length)
 
     def bytes_type(self) -> TypeEngine[bytes]:
-        return VARBINARY("max")
+        return VARBINARY()
 
     def byte_length(self, column: ColumnElement[bytes]) -> ColumnElement[int]:
         return func.datalength(column, type_=BigInteger)
