@@ -19,9 +19,9 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sa_outbox import AsyncOutbox, Draft, configure_sqlite
 
 SERVERS = {
-    "postgres": ("PostgreSQL", "postgresql://postgres@127.0.0.1/test", "asyncpg"),
+    "postgres": ("PostgreSQL", "postgresql://postgres@127.0.0.1:5432/test", "asyncpg"),
     "mysql": ("MySQL", "mysql://root@127.0.0.1:3307/test", "asyncmy"),
-    "mariadb": ("MariaDB", "mysql://root@127.0.0.1/test", "asyncmy"),
+    "mariadb": ("MariaDB", "mysql://root@127.0.0.1:3306/test", "asyncmy"),
     "sqlite": ("SQLite", "sqlite://", "aiosqlite"),
 }
 TOPIC = "orders.placed"

@@ -182,7 +182,7 @@ async def rate(server, case, name=None):
         url = url.render_as_string(hide_password=False)
         if case.database_delay:
             proxy = stack.enter_context(Proxy(url))
-            proxy.delay(case.database_delay)
+            proxy.delay(case.database_delay / 2)  # each way
             url = proxy.url(url)
         if case.relays > 1:
             return await rate_of_processes(url, name, counter)

@@ -82,13 +82,11 @@ class AsyncSubscription:
         self._setup = replace(setup, hire=Pullers)
         self._stack = AsyncExitStack()
         self._pullers: Pullers | None = None
-        self._is_open = False
 
     async def __aenter__(self) -> Self:
         self._pullers = _pullers_of(
             await self._stack.enter_async_context(on_this_loop(self._setup))
         )
-        self._is_open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -96,7 +94,6 @@ class AsyncSubscription:
 
     async def close(self) -> None:
         """End the iteration, and release whatever is not settled."""
-        self._is_open = False
         await self._stack.aclose()
 
     async def get(self, timeout: Duration | None = None) -> Delivery[Awaitable[None]] | None:
@@ -107,7 +104,7 @@ class AsyncSubscription:
 
     async def __aiter__(self) -> AsyncIterator[Delivery[Awaitable[None]]]:
         async with AsyncExitStack() as stack:
-            if not self._is_open:
+            if self._pullers is None:
                 await stack.enter_async_context(self)
             while delivery := await self.get():
                 yield delivery
@@ -144,7 +141,7 @@ class Subscription:
 
     def __iter__(self) -> Iterator[Delivery[None]]:
         with ExitStack() as stack:
-            if not self._is_open:
+            if self._running is None:
                 stack.enter_context(self)
             while delivery := self.get():
                 yield delivery

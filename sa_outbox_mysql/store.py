@@ -65,6 +65,9 @@ class MySQLStore(RelationalOutboxStore):
     def is_transient(self, error: DBAPIError) -> bool:
         return _code(error) in (1205, 1213)
 
+    def ends_transaction(self, error: DBAPIError) -> bool:
+        return _code(error) in (1020, 1213)
+
     def is_missing_schema(self, error: DBAPIError) -> bool:
         return _code(error) in (1049, 1054, 1146)
 

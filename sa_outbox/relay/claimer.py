@@ -41,9 +41,9 @@ class Claimer:
         if consumer.max_per_fairness_key:
             quotas.add(consumer.pattern.text)
         permits.lock_quotas(store, connection, quotas)
-        planned = portions
+        at_cap: list[Flow] = []
         if consumer.max_per_fairness_key:
-            portions = self._within_cap(connection, portions, consumer.max_per_fairness_key)
+            portions = self._within_cap(connection, portions, consumer.max_per_fairness_key, at_cap)
         self._fetch(connection, portions)
 
         gate = Gate(store, connection, consumer.throttles, room)
@@ -59,7 +59,6 @@ class Claimer:
         aside = {job.seq for jobs in gate.aside.values() for job in jobs}
         schedule.account(portions, aside, gate.left)
         self._follow(gate, portions)
-        at_cap = [portion.tenant.flow for portion in planned if portion.share <= 0]
         return Claim(gate.leased, leases, len(aside), gate.closed_until, at_cap)
 
     def _fetch(self, connection: Connection, portions: list[Portion]) -> None:
@@ -71,19 +70,23 @@ class Claimer:
                 portion.tenant.weight = max(1, portion.jobs[-1].weight)
 
     def _within_cap(
-        self, connection: Connection, portions: list[Portion], cap: int
+        self, connection: Connection, portions: list[Portion], cap: int, at_cap: list[Flow]
     ) -> list[Portion]:
         busy: Counter[str] = Counter()
         for (topic, fairness_key), count in moves.in_flight(self._store, connection).items():
             if self._consumer.pattern.matches(topic):
                 busy[fairness_key] += count
+        room = {key: cap - count for key, count in busy.items()}
         for portion in portions:
-            if fairness_key := portion.tenant.flow[2]:
-                portion.share, portion.extra = min(portion.share, cap - busy[fairness_key]), 0
-                busy[fairness_key] += max(0, portion.share)
-            if portion.share <= 0:
+            if not (key := portion.tenant.flow[2]):
+                continue
+            portion.share, portion.extra = min(portion.share, max(room.get(key, cap), 0)), 0
+            room[key] = room.get(key, cap) - portion.share
+            # One that only lost its room to another topic stays: that topic may prove empty.
+            if busy[key] >= cap:
+                at_cap.append(portion.tenant.flow)
                 self.schedule.drop(portion)
-        return [portion for portion in portions if portion.share > 0]
+        return [portion for portion in portions if portion.share]
 
     def _lease(
         self,

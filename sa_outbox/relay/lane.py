@@ -43,7 +43,7 @@ class Lane:
         self._due_at = math.inf
         self._closed_until = 0.0
         self._has_suspects = False
-        self._claiming = self._parked_last = False
+        self._claiming = self._parked_last = self._all_at_cap = False
         self._refill_at = 0
         self._at_cap: set[Flow] = set()
         self._below_cap: set[str] = set()
@@ -56,7 +56,7 @@ class Lane:
         """Hear of a queue; say whether it could be claimed from now."""
         self._fronts[front[:2]] = front
         self._changed.set()
-        return self._next_claim() <= monotonic()
+        return self._next_claim() <= monotonic() and not self._all_at_cap
 
     def nudge(self) -> None:
         self._changed.set()
@@ -203,15 +203,12 @@ class Lane:
                 shared.release_suspect()
         self._closed_until = claim.closed_until
         self._parked_last = claim.set_aside > 0
+        self._all_at_cap = bool(claim.at_cap) and not claim.jobs
         self._at_cap.update(claim.at_cap)
         self._offer_below_cap()
         shared.tally.set_aside += claim.set_aside
         if not claim.jobs:
-            if (
-                not claim.set_aside
-                and self._due_at <= started
-                and self.consumer.max_per_fairness_key
-            ):
+            if self._all_at_cap and self._due_at <= started:
                 self._due_at = monotonic() + 0.01  # every key on the page is at its cap
             return
         held = self.holdings.bytes

@@ -45,6 +45,8 @@ class Setup:
     poll_interval: float = 1.0
     listen_on: Engine | None = None
     listen_chosen: bool = False
+    chores: Sequence[Callable[[Database], Awaitable[float]]] = ()
+    """Further pruning. Each returns the seconds until its next run."""
     hire: Callable[[Courier], Workers] = callers
 
 
@@ -60,6 +62,7 @@ class Relay:
         shared.lanes = list(self.lanes)
         self._upkeep = Upkeep(shared, setup.poll_interval)
         self._heartbeat = Heartbeat(shared, self.problems)
+        self._pruning = [Chore("pruning", partial(step, shared.database)) for step in setup.chores]
         self._committed: deque[Collection[Flow]] = deque()
         self._heard = Signal()
         self._claiming: list[asyncio.Task[None]] = []
@@ -74,7 +77,7 @@ class Relay:
         await self._heartbeat.join()
         setup.wakeups.add(self)
         self._claiming = [_spawn(lane.claim_forever()) for lane in self.lanes]
-        chores = [*self._upkeep.chores, Chore("reporting", self._heartbeat.beat)]
+        chores = [*self._upkeep.chores, *self._pruning, Chore("reporting", self._heartbeat.beat)]
         self._tasks = [
             *(_spawn(lane.settler.settle_forever()) for lane in self.lanes),
             *(_spawn(lane.watch_forever()) for lane in self.lanes),
@@ -99,7 +102,8 @@ class Relay:
                 await shared.settled_down.wait(0.1)
             for error, _ in shared.errors.values():
                 raise error
-        await self._upkeep.pruning.once()
+        for chore in (self._upkeep.pruning, *self._pruning):
+            await chore.once()
         return shared.tally.delivered
 
     def wake(self, flows: Collection[Flow] | None) -> bool:

@@ -223,6 +223,10 @@ class RelationalOutboxStore(ABC):
         """What `doctor` should report, such as a transaction open for `old_after` seconds."""
         return []
 
+    def ends_transaction(self, error: DBAPIError) -> bool:
+        """Whether the server undid the whole transaction, and lets the connection go on."""
+        return False
+
     def autocommits(self, connection: Connection) -> bool:
         """Whether the driver commits each statement by itself."""
         driver = connection.connection.dbapi_connection
