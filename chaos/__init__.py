@@ -1,0 +1,1 @@
+"""The crash campaign. `python -m chaos --help` says how to run it."""

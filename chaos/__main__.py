@@ -1,0 +1,115 @@
+"""The command line of the crash campaign."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from chaos import campaign, faults, soak
+from chaos.plan import FULL_SIZE, Plan
+from chaos.sabotage import SABOTAGE
+from chaos.servers import SEARCH_VARIABLE, MissingProgram, Postgres
+from chaos.stage import Over
+
+_KINDS = [kind.__name__ for kind in faults.PROCESS_FAULTS | faults.SERVER_FAULTS]
+_POSITIVE = click.FloatRange(0, min_open=True)
+_seed = click.option("--seed", default=1, help="Fixes the load and the faults, but not timing.")
+_logs = click.option("--logs", type=Path, help="Copy every process's log into this folder.")
+
+
+@click.group(
+    invoke_without_command=True,
+    context_settings={"show_default": True},
+    help=f"""Crash producers, relays, databases and a broker, and check every promise.
+
+    With no command, runs the full campaign on each database. Servers are started on loopback in
+    a temporary folder, from the programs on PATH or in the folders of {SEARCH_VARIABLE}.""",
+)
+@click.pass_context
+def main(context):
+    signal.signal(signal.SIGTERM, _leave)
+    if context.invoked_subcommand is None:
+        context.invoke(crash)
+
+
+@main.command()
+@click.argument("databases", nargs=-1, type=click.Choice([*FULL_SIZE], case_sensitive=False))
+@click.option("--messages", type=click.IntRange(1), help="At least this many. [default: full]")
+@click.option("--faults", type=click.IntRange(1), help="This many. [default: full]")
+@click.option("--gap", default=Plan.gap, type=_POSITIVE, help="Mean seconds between faults.")
+@click.option("--lease", default=Plan.lease, type=_POSITIVE)
+@click.option("--longest-fault", default=Plan.longest_fault, type=_POSITIVE)
+@click.option("--only", multiple=True, type=click.Choice(_KINDS), help="Only this kind of fault.")
+@click.option("--sabotage", type=click.Choice([*SABOTAGE]), help="Break this: the run must fail.")
+@click.option("--patience", default=Plan.patience, type=_POSITIVE, help="Until it counts as stuck.")
+@click.option("--time-limit", default=Plan.time_limit, type=_POSITIVE, help="For each database.")
+@_seed
+@_logs
+def crash(databases, messages, faults, logs, **options):
+    """Run the campaign on these databases, or on all."""
+    failed = False
+    for name in databases or FULL_SIZE:
+        plan = Plan(name, messages or FULL_SIZE[name][0], faults or FULL_SIZE[name][1], **options)
+        with _folder(logs and logs / name) as folder:
+            click.echo(report := campaign.run(plan, folder, _say))
+        failed |= bool(report.broken)
+    sys.exit(failed)
+
+
+@main.command("soak")
+@click.option("--seconds", default=600, type=_POSITIVE)
+@click.option("--rate", default=1000, type=_POSITIVE, help="Messages a second.")
+@_seed
+@_logs
+def run_soak(seconds, rate, seed, logs):
+    """Keep PostgreSQL under steady load while an old snapshot is held open."""
+    plan = Plan("postgres", 0, 0, seed, rate=rate, lease=30, time_limit=seconds + 600)
+    with _folder(logs) as folder:
+        click.echo(report := soak.run(plan, folder, seconds, _say))
+    sys.exit(bool(report.broken))
+
+
+@main.command()
+def store_suite():
+    """Run the store's tests on a new server of the PostgreSQL that is found first."""
+    with _folder(None) as folder, Postgres(folder) as server:
+        click.echo(f"PostgreSQL {(server.home / 'PG_VERSION').read_text().strip()}")
+        command = [sys.executable, "-m", "pytest", "-q", "tests/store", "-k", "postgres"]
+        status = subprocess.call(command, env=os.environ | {"SA_OUTBOX_POSTGRES_URL": server.url})
+    sys.exit(status)
+
+
+@contextmanager
+def _folder(logs):
+    with tempfile.TemporaryDirectory(prefix="sa-outbox-chaos-") as name:
+        (folder := Path(name)).chmod(0o711)  # servers may run as another user
+        try:
+            yield folder
+        except MissingProgram as error:
+            raise click.ClickException(str(error)) from None
+        except Over:
+            raise click.ClickException("out of time: raise --time-limit, or see --logs") from None
+        finally:
+            for log in folder.glob("*.log") if logs else ():
+                logs.mkdir(parents=True, exist_ok=True)
+                shutil.copy(log, logs)
+
+
+def _leave(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one would cut the clean-up short
+    raise KeyboardInterrupt
+
+
+def _say(line):
+    click.echo(f"{time.strftime('%X')} {line}", err=True)
+
+
+if __name__ == "__main__":
+    main()
