@@ -1,0 +1,102 @@
+"""Finding ready messages, and leasing each to one relay."""
+
+import pytest
+
+from sa_outbox.capture.drafts import Draft
+from sa_outbox.store.base import Fetch
+from sa_outbox.store.tables import LEASED, READY, SUSPECT
+from sa_outbox.testing.conformance.rig import Rig, drafts, payloads
+
+
+def _require_row_locks(rig: Rig) -> None:
+    if rig.store.single_writer:
+        pytest.skip("this database has one writer at a time")
+
+
+class Claims:
+    def test_a_claim_leases_the_oldest_and_no_more(self, rig: Rig) -> None:
+        rig.send(range(25))
+        assert payloads(rig.claim(10)) == list(range(10))
+        assert payloads(rig.rows(LEASED)) == list(range(10))
+        assert payloads(rig.claim(100)) == list(range(10, 25))
+        assert rig.claim() == []
+
+    def test_a_second_claim_passes_over_one_that_is_still_open(self, rig: Rig) -> None:
+        _require_row_locks(rig)
+        rig.send(range(1000))
+        with rig.transaction() as held:
+            first = rig.claim_on(held, 10)
+            second = rig.claim(10)
+        assert payloads(first + second) == list(range(20))
+
+    def test_an_open_claim_stalls_no_writer(self, rig: Rig) -> None:
+        _require_row_locks(rig)
+        rig.send([1], ordering_key="key")
+        with rig.transaction() as held:
+            assert len(rig.claim_on(held, 10)) == 1
+            rig.send([2], ordering_key="key")
+            rig.send([3], "jobs.earlier", dedupe_key="key")
+        assert rig.count() == 3
+
+    def test_a_lower_seq_that_commits_later_is_claimed(self, rig: Rig) -> None:
+        _require_row_locks(rig)
+        with rig.engine.begin() as slow:
+            rig.insert(slow, drafts([1]))
+            rig.send([2])
+            first = rig.claim()
+            assert payloads(first) == [2]
+            rig.deliver(first)
+        assert payloads(rig.claim()) == [1]
+
+    def test_a_claim_that_rolls_back_leases_nothing(self, rig: Rig) -> None:
+        rig.send([1])
+        with pytest.raises(ZeroDivisionError), rig.transaction() as connection:
+            assert len(rig.claim_on(connection, 1)) == 1
+            raise ZeroDivisionError
+        assert payloads(rig.claim()) == [1]
+
+    def test_each_fetch_keeps_to_its_flow_and_its_limit(self, rig: Rig) -> None:
+        for topic, key in (("a", None), ("a", "x"), ("a", "y"), ("b", "x")):
+            rig.send([f"{topic}{key or ''}{n}" for n in range(3)], topic, fairness_key=key)
+        fetches = [
+            Fetch(READY, "b", "x", 0, 2),
+            Fetch(READY, "a", "absent", 0, 5),
+            Fetch(READY, "a", "", rig.rows()[0].seq, 5),
+            Fetch(READY, "a", "x", 0, 5),
+        ]
+        found = rig.write(lambda connection: rig.store.fetch(connection, fetches))
+        names = dict(zip((row.seq for row in rig.rows()), payloads(rig.rows()), strict=True))
+        assert [[names[row[0]] for row in rows] for rows in found] == [
+            ["bx0", "bx1"],
+            [],
+            ["a1", "a2"],
+            ["ax0", "ax1", "ax2"],
+        ]
+
+    def test_a_paused_topic_yields_nothing(self, rig: Rig) -> None:
+        rig.send([1])
+        rig.execute(rig.tables.topics.insert().values(topic="jobs.run", paused=True))
+        found = rig.write(lambda on: rig.store.fetch(on, [Fetch(READY, "jobs.run", "", 0, 1)]))
+        assert [list(rows) for rows in found] == [[]]
+
+    def test_queues_lists_every_topic_once(self, rig: Rig) -> None:
+        sizes = {f"topic{n}": size for n, size in enumerate([1, 31, 32, 33, 70, *[1] * 40])}
+        rig.commit(Draft(topic, n) for topic, size in sizes.items() for n in range(size))
+        rig.send([0], "topic4", fairness_key="behind the others")
+        rig.send([0], "waiting", delay=3600)
+        fronts = rig.read(lambda connection: rig.store.queues(connection, READY, SUSPECT))
+        oldest = {row.topic: row.seq for row in reversed(rig.rows(READY))}
+        assert sorted((front.topic, front.seq) for front in fronts) == sorted(oldest.items())
+        assert [front.topic for front in fronts if front.crowded] == ["topic4"]
+
+    def test_fronts_pages_through_the_fairness_keys_of_one_topic(self, rig: Rig) -> None:
+        keys = [f"key{n:02}" for n in range(40)]
+        rig.send(range(50), "b")
+        rig.commit(Draft("b", 0, fairness_key=key, weight=3) for key in keys * 2)
+        rig.commit(Draft(topic, 0, fairness_key="neighbour") for topic in "ac")
+        first = rig.read(lambda on: rig.store.fronts(on, READY, "b", None, 11))
+        rest = rig.read(lambda on: rig.store.fronts(on, READY, "b", first[-1].fairness_key, 100))
+        assert len(first) == 11
+        assert [front.fairness_key for front in first + rest] == ["", *keys]
+        assert [front.weight for front in first + rest] == [1, *[3] * 40]
+        assert [front.seq for front in first[1:] + rest] == [r.seq for r in rig.rows()[50:90]]

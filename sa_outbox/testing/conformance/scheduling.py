@@ -1,0 +1,71 @@
+"""Delay, dedupe, fairness and throttles."""
+
+from collections import Counter
+from functools import partial
+
+from sqlalchemy import select
+
+from sa_outbox.policies import Throttle
+from sa_outbox.store import admission
+from sa_outbox.testing.conformance.rig import HOUR, Rig, payloads
+
+
+class Scheduling:
+    def test_a_delayed_message_is_ready_when_it_is_due(self, rig: Rig) -> None:
+        rig.send(["late"], delay=3600)
+        rig.send(["soon"], delay=1e-6)
+        rig.tick()
+        rig.write(partial(admission.promote, rig.store))
+        assert payloads(rig.claim()) == ["soon"]
+        timers = rig.read(partial(admission.timers, rig.store))
+        assert timers.next_due is not None
+        assert HOUR / 2 < timers.next_due - timers.now <= HOUR
+
+    def test_repeats_are_dropped_and_counted(self, rig: Rig) -> None:
+        rig.send(["first", "in the same batch"], dedupe_key="key")
+        rig.admit()
+        rig.send(["while it waits"], dedupe_key="key")
+        rig.admit()
+        jobs = rig.claim()
+        assert payloads(jobs) == ["first"]
+        rig.deliver(jobs)
+        rig.send(["within the window"], dedupe_key="key")
+        rig.admit()
+        assert rig.count() == 0
+        counts = select(rig.tables.topics.c.duplicates)
+        assert rig.read(lambda connection: connection.scalars(counts).all()) == [3]
+
+    def test_a_key_is_free_after_its_window(self, rig: Rig) -> None:
+        for payload in range(2):
+            rig.send([payload], dedupe_key="key")
+            rig.admit()
+            jobs = rig.claim()
+            assert payloads(jobs) == [payload]
+            rig.deliver(jobs, window=0)
+
+    def test_a_claim_is_shared_by_topic_and_then_by_weight(self, rig: Rig) -> None:
+        rig.send(["light"] * 50, "a", fairness_key="light")
+        rig.send(["heavy"] * 50, "a", fairness_key="heavy", weight=3)
+        rig.send(["other"] * 50, "b")
+        assert Counter(payloads(rig.claim(40))) == {"light": 5, "heavy": 15, "other": 20}
+
+    def test_the_cap_counts_what_other_relays_hold(self, rig: Rig) -> None:
+        rig.send(range(5), fairness_key="tenant")
+        held = rig.claim(2, max_per_fairness_key=3)
+        assert payloads(rig.claim(max_per_fairness_key=3)) == [2]
+        rig.deliver(held[:1])
+        assert payloads(rig.claim(max_per_fairness_key=3)) == [3]
+
+    def test_permits_are_shared_between_relays(self, rig: Rig) -> None:
+        throttle = Throttle("api", limit=5, per=3600)
+        rig.send(range(10))
+        assert [len(rig.claim(3, throttles=throttle)) for _ in range(3)] == [3, 2, 0]
+
+    def test_a_spent_bucket_holds_its_own_messages_only(self, rig: Rig) -> None:
+        throttle = Throttle("api", limit=1, per=3600, key="account")
+        rig.send(["a0", "a1", "a2"], headers={"account": "a"})
+        assert payloads(rig.claim(throttles=throttle)) == ["a0"]
+        rig.send(["b0"], headers={"account": "b"})
+        assert payloads(rig.claim(throttles=throttle)) == ["b0"]
+        rig.execute(rig.tables.buckets.delete())
+        assert payloads(rig.claim(throttles=throttle)) == ["a1"]
