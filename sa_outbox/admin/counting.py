@@ -55,6 +55,14 @@ def stats(store: RelationalOutboxStore, connection: Connection, scope: Scope) ->
     )
 
 
+def backlog(store: RelationalOutboxStore, connection: Connection) -> dict[tuple[str, str], int]:
+    """Only the counts, by topic and state."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for state, topic, count, _ in connection.execute(_by_topic(store)):
+        counts[topic, name_of(state)] += count
+    return counts
+
+
 def fairness_keys(
     store: RelationalOutboxStore, connection: Connection, scope: Scope, limit: int
 ) -> list[FairnessKey]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, Unpack, overload
 
@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from typing_extensions import TypeVar
 
+from sa_outbox import telemetry
 from sa_outbox.batching.dispatcher import MAX_PENDING, Dispatcher, several
 from sa_outbox.batching.errors import QueueClosed
 from sa_outbox.batching.handler import BatchHandler
@@ -203,5 +204,11 @@ class Batcher(Generic[T, R, Mode]):
 
     async def _run_batch(self, requests: list[Request[T, R]]) -> list[R | Failure]:
         """Run one batch, commit included. Each request's `context` is that of its caller."""
-        results = await self._handler([request.value for request in requests])
+        span: AbstractContextManager[None] = nullcontext()
+        if telemetry.meters:
+            telemetry.meters.batched(self.name, len(requests))
+        if telemetry.spans and telemetry.spans.enabled:
+            span = telemetry.spans.batch(self.name, [request.context for request in requests])
+        with span:
+            results = await self._handler([request.value for request in requests])
         return [Failure(each) if isinstance(each, BaseException) else each for each in results]

@@ -10,6 +10,7 @@ from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from sa_outbox import payloads
+from sa_outbox.admin import counting
 from sa_outbox.errors import ConfigurationError
 from sa_outbox.facade.binding import Bindable, sync_engine
 from sa_outbox.facade.producing import Hook, plain_hook
@@ -168,6 +169,7 @@ class Consuming(Bindable):
         binding = self._bound
         database = partial(OwnConnections, engine or binding.engine, binding.store)
         hooks, wakeups = self._failure_hooks, binding.wakeups
+        fields["chores"] = list(self._chores.values())
         return Setup(list(consumers), database, self._retention, hooks, wakeups, **fields)
 
     def _running_setup(
@@ -195,6 +197,7 @@ class Consuming(Bindable):
             poll_interval=seconds(poll_interval, "poll_interval"),
             listen_on=own if listen_url is None else _listening_engine(listen_url, own),
             listen_chosen=listen_url is not None,
+            count_backlog=counting.backlog,
         )
 
 

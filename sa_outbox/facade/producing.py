@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar, Unpack, overload
 from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session
 
+from sa_outbox import telemetry
 from sa_outbox.capture import ledger, recording, sessions
 from sa_outbox.capture.drafts import NO_PAYLOAD, Draft, EnqueueOptions, Sealed, draft_of, seal
 from sa_outbox.capture.fanout import Fanout, expand
@@ -118,7 +119,10 @@ class Producing(Bindable):
             draft = replace(draft, headers=dict(draft.headers or {}))  # the caller's stay as given
             for hook in self._enqueue_hooks:
                 hook(draft)
-        return seal(draft)
+        message = seal(draft)
+        if telemetry.spans:
+            telemetry.spans.stamp(message.topic, message.id, message.envelope.headers)
+        return message
 
 
 def _draft(item: Item) -> Draft:

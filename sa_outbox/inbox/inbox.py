@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import greenlet_spawn
 
+from sa_outbox import telemetry
 from sa_outbox.capture import ledger, sessions
 from sa_outbox.capture.drafts import Key, key_text
 from sa_outbox.capture.registration import Writer, unwrap
@@ -89,6 +90,8 @@ class Inbox:
         ledger.require_transaction(connection, binding.store)
         untouched &= not (ledger.pending(connection) or connection.dispatch.begin)
         new = markers.take(binding.store, connection, self.name, {*ids}, first_statement=untouched)
+        if telemetry.meters and len(ids) > len(new):
+            telemetry.meters.turned_away(self.name, len(ids) - len(new))
         unclaimed = dict.fromkeys(new, True)
         return [unclaimed.pop(message_id, False) for message_id in ids]
 

@@ -10,10 +10,11 @@ from sa_outbox.options import micros
 from sa_outbox.relay import failures
 from sa_outbox.relay.breaker import Breaker
 from sa_outbox.relay.consumer import Consumer
-from sa_outbox.relay.failures import FailureHook, log
+from sa_outbox.relay.failures import log
 from sa_outbox.relay.holdings import Holdings
 from sa_outbox.relay.jobs import DEAD_AFTER, SUSPECT_AFTER, Job
 from sa_outbox.relay.pace import Pace
+from sa_outbox.relay.shared import Shared
 from sa_outbox.signals import Reject, Unavailable
 from sa_outbox.store.rows import open_envelope
 from sa_outbox.store.settlement import RELEASED, Outcome
@@ -27,14 +28,15 @@ class Courier:
     def __init__(
         self,
         consumer: Consumer,
-        hooks: Sequence[FailureHook],
+        shared: Shared,
         holdings: Holdings,
         pace: Pace,
         on_finish: Callable[[], None],
     ) -> None:
         self.consumer, self.holdings, self.breaker = consumer, holdings, Breaker()
         self.halted = False
-        self._hooks, self._pace, self._on_finish = hooks, pace, on_finish
+        self._hooks, self._observer = shared.hooks, shared.observer
+        self._pace, self._on_finish = pace, on_finish
         self._max_attempts, self._decode = consumer.retry.max_attempts, consumer.decode
 
     def take(self, now: float) -> Job | None:
@@ -65,18 +67,22 @@ class Courier:
     def succeed(self, job: Job, started: float, now: float) -> None:
         """The short way to `finish` one job that went well."""
         job.message = None  # kept until settlement, it would reach the oldest generation
+        job.seconds = now - started
         self.holdings.deliver(job)
         if self.breaker.wary:
             self.breaker.succeeded([job.seq], started)
-        self._pace.worked(1, now - started)
+        self._pace.worked(1, job.seconds)
         self._on_finish()
 
     def finish(
         self, jobs: list[Job], results: Sequence[BaseException | None], started: float
     ) -> None:
         holdings, breaker, delivered, outage = self.holdings, self.breaker, [], False
-        was_open = breaker.is_open
+        was_open, seconds = breaker.is_open, monotonic() - started
+        if self._observer and self.consumer.batch_size:
+            self._observer.batched(self.consumer.name, len(jobs))
         for job, error in zip(jobs, results, strict=True):
+            job.seconds = seconds
             if job.run and job.run.failed:  # an earlier one of this batch
                 holdings.give_back(job, RELEASED)
             elif error is None:
@@ -99,7 +105,7 @@ class Courier:
             if breaker.is_open and not was_open:
                 log.warning("%s is unavailable: backing off, with probes", self.consumer.name)
                 holdings.release_waiting()
-        self._pace.worked(len(jobs), monotonic() - started)
+        self._pace.worked(len(jobs), seconds)
         self._on_finish()
 
     def release(self, jobs: list[Job]) -> None:

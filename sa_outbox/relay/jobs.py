@@ -47,7 +47,8 @@ class Run(msgspec.Struct, gc=False, eq=False):
 class Job(Fetched, gc=False):
     lease: Any = None  # a Lease from the claim on
     run: Run | None = None
-    message: Any = None  # a Message from its start on
+    message: Any = None  # a Message while it runs
+    seconds: float = 0.0  # how long the call took
 
     @property
     def is_suspect(self) -> bool:

@@ -33,7 +33,7 @@ class Lane:
         self.consumer, self._shared = consumer, shared
         self.holdings = Holdings()
         self._pace = Pace(consumer)
-        self.courier = Courier(consumer, shared.hooks, self.holdings, self._pace, self._finished)
+        self.courier = Courier(consumer, shared, self.holdings, self._pace, self._finished)
         self.settler = Settler(consumer, shared, self.holdings, self._pace, self._settled)
         self.workers = hire(self.courier)
         self._claimer = Claimer(shared.database.store, consumer)

@@ -20,6 +20,7 @@ from sa_outbox.relay.failures import FailureHook, log, own_error
 from sa_outbox.relay.heartbeat import Heartbeat
 from sa_outbox.relay.lane import Lane
 from sa_outbox.relay.listener import listen
+from sa_outbox.relay.observing import BacklogCounter, traced
 from sa_outbox.relay.shared import Shared
 from sa_outbox.relay.signal import Signal
 from sa_outbox.relay.upkeep import Chore, Upkeep
@@ -47,6 +48,7 @@ class Setup:
     listen_chosen: bool = False
     chores: Sequence[Callable[[Database], Awaitable[float]]] = ()
     """Further pruning. Each returns the seconds until its next run."""
+    count_backlog: BacklogCounter | None = None
     hire: Callable[[Courier], Workers] = callers
 
 
@@ -58,7 +60,7 @@ class Relay:
         self.shared = shared = Shared(
             setup.database(), setup.retention, setup.hooks, setup.wakeups.tell_others
         )
-        self.lanes = [Lane(consumer, shared, setup.hire) for consumer in setup.consumers]
+        self.lanes = [Lane(traced(consumer), shared, setup.hire) for consumer in setup.consumers]
         shared.lanes = list(self.lanes)
         self._upkeep = Upkeep(shared, setup.poll_interval)
         self._heartbeat = Heartbeat(shared, self.problems)
@@ -78,6 +80,9 @@ class Relay:
         setup.wakeups.add(self)
         self._claiming = [_spawn(lane.claim_forever()) for lane in self.lanes]
         chores = [*self._upkeep.chores, *self._pruning, Chore("reporting", self._heartbeat.beat)]
+        if shared.observer and setup.count_backlog:
+            count = partial(shared.observer.count_backlog, setup.count_backlog)
+            chores.append(Chore("counting the backlog", count))
         self._tasks = [
             *(_spawn(lane.settler.settle_forever()) for lane in self.lanes),
             *(_spawn(lane.watch_forever()) for lane in self.lanes),
@@ -158,6 +163,8 @@ class Relay:
             )
             for lane in self.lanes:
                 lane.settler.abandon()
+            if shared.observer:
+                shared.observer.close()
             await shared.database.close()
 
     async def _wind_down(self) -> None:

@@ -121,6 +121,8 @@ class Settler:
         self._holdings.forget(jobs)
         for job in awaited:
             self._receipts.pop((job.seq, job.token)).set_result(job.seq not in settled.lost)
+        if shared.observer:
+            shared.observer.settled(delivered, returned)
         tally = shared.tally
         tally.delivered += len(delivered)
         for _, outcome in returned:

@@ -11,6 +11,7 @@ from typing import Protocol
 from sa_outbox.relay.consumer import Consumer
 from sa_outbox.relay.database import Database
 from sa_outbox.relay.failures import FailureHook, log, own_error
+from sa_outbox.relay.observing import Observer
 from sa_outbox.relay.signal import Signal
 from sa_outbox.store.base import Front
 from sa_outbox.store.presence import TopicSettings
@@ -51,6 +52,7 @@ class Shared:
     ) -> None:
         self.database, self.retention, self.hooks = database, retention, hooks
         self.tell_others = tell_others
+        self.observer = Observer.if_enabled(database)
         self.lanes: list[Taker] = []
         self.settings = TopicSettings()
         self.tally = Tally()

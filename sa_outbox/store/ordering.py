@@ -135,7 +135,7 @@ def _waiting(columns: Any) -> ColumnElement[bool]:
 
 def _head_query(store: RelationalOutboxStore, *, parked: bool) -> Query:
     messages = store.tables.messages
-    other = messages.alias("other")
+    other: Any = messages.alias("other")
     seq = case((other.c.state == PARKED, other.c.seq)) if parked else other.c.seq
     head: Query = (
         select(seq)
