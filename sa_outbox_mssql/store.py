@@ -81,6 +81,9 @@ class SQLServerStore(RelationalOutboxStore):
         # A lock timeout has no SQLSTATE of its own.
         return _sqlstate(error) == "40001" or _mentions(error, 1222)
 
+    def ends_transaction(self, error: DBAPIError) -> bool:
+        return _sqlstate(error) == "40001" or _mentions(error, 3960)  # a snapshot conflict
+
     def is_missing_schema(self, error: DBAPIError) -> bool:
         return _sqlstate(error) in ("42S02", "42S22")
 
