@@ -55,7 +55,7 @@ class RecordsEvents:
             )
         recorded = _Recorded.checked(subject, payload, options)
         if session is not None:
-            _journal(session).waiting.add(state)
+            _journal(session).waiting[state] = self
         state.info.setdefault(_KEY, []).append(recorded)
         if session is not None and state.deleted:  # no later flush includes it
             _enqueue(session, [state])
@@ -101,7 +101,8 @@ class _Recorded(NamedTuple):
 class _Journal:
     """The events of one root SessionTransaction."""
 
-    waiting: set[InstanceState[Any]] = field(default_factory=set)
+    waiting: dict[InstanceState[Any], object] = field(default_factory=dict)
+    """With the objects, which the session lets go of before the flush is over."""
     enqueued: dict[InstanceState[Any], list[tuple[_Recorded, ledger.Entry]]] = field(
         default_factory=dict
     )
@@ -142,13 +143,13 @@ def _enqueue(session: Session, states: list[InstanceState[Any]]) -> None:
         while events:
             entry = taker._enqueue_event(session, events[0].draft(state), events[0].position)
             journal.enqueued.setdefault(state, []).append((events.pop(0), entry))
-        journal.waiting.discard(state)
+        journal.waiting.pop(state, None)
 
 
 @event.listens_for(Session, "after_attach", raw=True)
 def _after_attach(session: Session, state: InstanceState[Any]) -> None:
     if _events_of(state):
-        _journal(session).waiting.add(state)
+        _journal(session).waiting[state] = state.obj()
 
 
 @event.listens_for(Session, "after_flush_postexec")

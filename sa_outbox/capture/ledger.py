@@ -14,6 +14,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Engine, Transaction, event
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import DBAPIError, MissingGreenlet
 
 from sa_outbox.capture.drafts import Sealed
@@ -66,6 +67,7 @@ def watch(engine: Engine) -> None:
         engine = engine._proxied
     if not event.contains(engine, "commit", _on_commit):
         event.listen(engine, "rollback_savepoint", _on_rollback_savepoint)
+        event.listen(engine, "handle_error", _on_error)
         event.listen(engine, "prepare_twophase", _on_prepare)
         event.listen(engine, "commit_twophase", _on_commit)
         event.listen(engine, "commit", _on_commit)
@@ -181,6 +183,16 @@ def _write_or_undo(connection: Connection, entries: list[Entry]) -> None:
             except Exception:  # as in a two-phase transaction
                 connection.invalidate()
         raise
+
+
+def _on_error(context: ExceptionContext) -> None:
+    """A server may undo the caller's rows by itself, and the caller swallow that and commit."""
+    error = context.sqlalchemy_exception
+    if context.connection is not None and isinstance(error, DBAPIError):
+        entries = _entries_of(context.connection)
+        if entries and entries[0].destination.store.ends_transaction(error):
+            while entries:
+                entries.pop().live = False
 
 
 def _on_rollback_savepoint(connection: Connection, name: str, _context: None) -> None:

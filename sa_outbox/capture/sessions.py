@@ -168,8 +168,7 @@ def _after_transaction_end(session: Session, scope: SessionTransaction) -> None:
     for entry, _, outlives_close in state.entries:
         entry.in_open_session = False
         if state.committed is not scope and not outlives_close:
-            entry.live = False
-            entry.written &= not entry.woken_by_session  # the COMMIT itself failed
+            _undo(entry)
         if entry.written and entry.woken_by_session:
             flows.setdefault(entry.destination, set()).update(m.flow for m in entry.messages)
     for destination, committed in flows.items():
@@ -179,4 +178,10 @@ def _after_transaction_end(session: Session, scope: SessionTransaction) -> None:
 def _drop(state: _State, scope: SessionTransaction) -> None:
     entries = state.entries
     while entries and (not scope.nested or scope in entries[-1].savepoints):
-        entries.pop().entry.live = False
+        _undo(entries.pop().entry)
+
+
+def _undo(entry: Entry) -> None:
+    entry.live = False
+    if entry.woken_by_session:  # so if it is written, the session's own COMMIT has failed
+        entry.written = False
