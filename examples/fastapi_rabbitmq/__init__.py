@@ -1,0 +1,1 @@
+"""An order travels from FastAPI through RabbitMQ to an invoice that is written once."""
