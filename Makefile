@@ -41,8 +41,7 @@ $(VENV)/.installed: pyproject.toml $(PINS) | $(VENV)/bin/python
 	@touch $@
 
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt | .venv-bench/bin/python
-	.venv-bench/bin/python $(INSTALL) --requirement benchmarks/requirements.txt \
-		--editable '.[postgres,mysql,rabbitmq,kafka,nats,redis,webhooks,celery,dashboard,otel]'
+	.venv-bench/bin/python $(INSTALL) --requirement benchmarks/requirements.txt --editable .
 	@touch $@
 
 %/bin/python:
