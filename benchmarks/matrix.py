@@ -24,6 +24,7 @@ class Case:
     driver: str | None = None
     sync: bool = False
     consumer: str = "handler"
+    wait: bool = True
     size: int = 100
     topics: int = 1
     handler_seconds: float = 0
@@ -40,6 +41,10 @@ CASES = {
     "sync batch handler": replace(BASE, consumer="batch", sync=True),
     "async subscription": replace(BASE, consumer="subscription", count=1000),
     "sync subscription": replace(BASE, consumer="subscription", count=1000, sync=True),
+    "async subscription, `ack(wait=False)`": replace(BASE, consumer="subscription", wait=False),
+    "sync subscription, `ack(wait=False)`": replace(
+        BASE, consumer="subscription", wait=False, sync=True, count=10_000
+    ),
     "publisher that only counts": replace(BASE, consumer="publisher"),
     "10 KB payloads": replace(BASE, size=10_000, count=10_000),
     "1 MB payloads": replace(BASE, size=1_000_000, count=150),
@@ -91,18 +96,18 @@ def register(outbox, case, counter):
         add("**", blocking if case.sync else waiting)
 
 
-def pull_blocking(outbox, counter):
+def pull_blocking(outbox, counter, wait):
     for delivery in outbox.subscribe("**"):
-        delivery.ack()
+        delivery.ack(wait=wait)
         counter.add()
         if counter.count == counter.goal:
             break
 
 
-async def pull(outbox, counter):
+async def pull(outbox, counter, wait):
     async with outbox.subscribe("**") as deliveries:
         while counter.count < counter.goal:
-            await (await deliveries.get()).ack()
+            await (await deliveries.get()).ack(wait=wait)
             counter.add()
 
 
@@ -112,14 +117,14 @@ async def consuming(url, case, counter):
     outbox = (Outbox if case.sync else AsyncOutbox)(engine, keep=case.keep)
     if case.consumer == "subscription":
         await (
-            asyncio.to_thread(pull_blocking, outbox, counter)
+            asyncio.to_thread(pull_blocking, outbox, counter, case.wait)
             if case.sync
-            else pull(outbox, counter)
+            else pull(outbox, counter, case.wait)
         )
         yield
     else:
         register(outbox, case, counter)
-        async with AsyncExitStack() as stack:
+        async with AsyncExitStack(wait=wait) as stack:
             if case.sync:
                 stack.enter_context(outbox.relay())
             else:
@@ -175,7 +180,10 @@ async def rate_of_processes(url, name, counter):
 async def rate(server, case, name=None):
     payload = harness.payload_of(case.size)
     drafts = (Draft(f"topic{n % case.topics}.placed", payload) for n in range(case.count))
-    async with harness.outbox_with(drafts, server) as (_, engine), AsyncExitStack() as stack:
+    async with (
+        harness.outbox_with(drafts, server) as (_, engine),
+        AsyncExitStack(wait=wait) as stack,
+    ):
         url, counter = engine.url, harness.Counter(case.count)
         if driver := case.driver or (case.sync and SYNC_DRIVERS.get(server, "pymysql")):
             url = harness.with_driver(url, driver)

@@ -37,9 +37,9 @@ class Delivery(Generic[Done]):
     def attempt(self) -> int:
         return self.message.attempt
 
-    def ack(self) -> Done:
-        """It is delivered."""
-        return self._settle(None)
+    def ack(self, *, wait: bool = True) -> Done:
+        """It is delivered. Without `wait`, that is committed moments later, in a set."""
+        return self._settle(None, wait)
 
     def nack(self, error: BaseException | str | None = None) -> Done:
         """This attempt failed, as if a handler had raised `error`."""
@@ -58,11 +58,11 @@ class Delivery(Generic[Done]):
         span = None if duration is None else seconds(duration, "the lease's duration")
         return self._run(self._pullers.extend(self._job, span))
 
-    def _settle(self, error: BaseException | None) -> Done:
+    def _settle(self, error: BaseException | None, wait: bool = True) -> Done:
         if self._settled:
             raise OutboxError(f"{self.message!r} is settled already: settle each delivery once")
         self._settled = True
-        return self._run(self._pullers.settle(self._job, error))
+        return self._run(self._pullers.settle(self._job, error, wait))
 
     def __repr__(self) -> str:
         return f"Delivery({self.message!r})"

@@ -12,7 +12,7 @@ from sa_outbox.relay.breaker import Breaker
 from sa_outbox.relay.consumer import Consumer
 from sa_outbox.relay.failures import log
 from sa_outbox.relay.holdings import Holdings
-from sa_outbox.relay.jobs import DEAD_AFTER, SUSPECT_AFTER, Job
+from sa_outbox.relay.jobs import ALONE_AFTER, DEAD_AFTER, Job
 from sa_outbox.relay.pace import Pace
 from sa_outbox.relay.shared import Shared
 from sa_outbox.signals import Reject, Unavailable
@@ -116,7 +116,7 @@ class Courier:
 
     def _goes_alone(self, job: Job) -> bool:
         # So that a message which breaks whole batches does not take its batch-mates with it.
-        return job.crashes >= SUSPECT_AFTER or 0 < job.attempts == self._max_attempts - 1
+        return job.crashes >= ALONE_AFTER or 0 < job.attempts == self._max_attempts - 1
 
     def _followers(self, first: Job, now: float, limit: int) -> list[Job]:
         assert first.run is not None

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from sa_outbox.options import micros
 from sa_outbox.policies import Throttle
-from sa_outbox.relay.jobs import SUSPECT_AFTER, Job, Run
+from sa_outbox.relay.jobs import ALONE_AFTER, SUSPECT_AFTER, SUSPECTS_AT_ONCE, Job, Run
 from sa_outbox.store import ordering, permits
 from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.permits import Bucket
@@ -31,7 +31,7 @@ class Room:
     """The ordering keys that it holds already, under `tokens`."""
     tokens: Sequence[int] = ()
     suspect: bool = False
-    """Whether it may run one."""
+    """Whether it may run suspects."""
     lapse: float = 0.0
     """Seconds within which a permit must be used."""
     parked_last: bool = False
@@ -52,7 +52,7 @@ class Gate:
     ) -> None:
         self._store, self._connection = store, connection
         self._throttles, self._room = throttles, room
-        self._suspect_allowed = room.suspect
+        self._suspects_left = SUSPECTS_AT_ONCE if room.suspect else 0
         self._runs: dict[int, list[int]] = {}
         self._needs: dict[int, list[Bucket]] = {}
         self._spent: dict[int, Bucket] = {}
@@ -114,7 +114,8 @@ class Gate:
 
     def _weigh(self, job: Job, fits: bool) -> int:
         """The verdict on a job that is a suspect or needs permits."""
-        if job.is_suspect and not self._suspect_allowed:
+        places = SUSPECTS_AT_ONCE if job.crashes >= ALONE_AFTER else int(job.is_suspect)
+        if places > self._suspects_left:
             return SUSPECT
         buckets = self._needs.get(job.seq, [])
         if spent := [bucket for bucket in buckets if bucket.taken >= bucket.free]:
@@ -126,7 +127,7 @@ class Gate:
             return _LEAVE
         for bucket in buckets:
             bucket.taken += 1
-        self._suspect_allowed &= not job.is_suspect
+        self._suspects_left -= places
         return _LEASE
 
     def _find_buckets(self, jobs: list[Job]) -> list[Bucket]:

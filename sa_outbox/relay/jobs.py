@@ -9,9 +9,11 @@ import msgspec
 from sa_outbox.store.rows import Fetched
 
 SUSPECT_AFTER = 2
-"""Lost leases after which a message is delivered apart from others like it. One is too few: any
-hard stop costs every held message a lease, and they should all come back at full speed."""
-DEAD_AFTER = SUSPECT_AFTER + 3
+"""Lost leases after which a message runs in a small group of suspects. One is too few: any hard
+stop costs every held message a lease, and they should all come back at full speed."""
+SUSPECTS_AT_ONCE = 32
+ALONE_AFTER = SUSPECT_AFTER + 1
+DEAD_AFTER = ALONE_AFTER + 2
 
 
 @dataclass(slots=True, eq=False)

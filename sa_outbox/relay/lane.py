@@ -44,7 +44,7 @@ class Lane:
         self._closed_until = 0.0
         self._has_suspects = False
         self._claiming = self._parked_last = self._all_at_cap = False
-        self._refill_at = 0
+        self._refill_at = self._suspects = 0
         self._at_cap: set[Flow] = set()
         self._below_cap: set[str] = set()
 
@@ -118,8 +118,10 @@ class Lane:
         if self._at_cap or (self._claiming and self.consumer.max_per_fairness_key):
             self._below_cap |= {job.flow[2] for job in jobs}
             self._offer_below_cap()
-        if self._shared.suspect_lane is self and any(job.is_suspect for job in jobs):
-            self._shared.release_suspect()
+        if self._suspects:
+            self._suspects -= sum(job.is_suspect for job in jobs)
+            if not self._suspects:
+                self._shared.release_suspect()
         self._changed.set()
 
     def _offer_below_cap(self) -> None:
@@ -199,8 +201,10 @@ class Lane:
             self._claiming = False
             self._due_at = self._claimer.schedule.due_at()
             self._has_suspects = self._claimer.schedule.has_suspects()
-            if room.suspect and not any(job.is_suspect for job in claim.jobs):
-                shared.release_suspect()
+            if room.suspect:
+                self._suspects = sum(job.is_suspect for job in claim.jobs)
+                if not self._suspects:
+                    shared.release_suspect()
         self._closed_until = claim.closed_until
         self._parked_last = claim.set_aside > 0
         self._all_at_cap = bool(claim.at_cap) and not claim.jobs

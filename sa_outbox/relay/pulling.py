@@ -44,14 +44,17 @@ class Pullers(Workers):
             self._asking -= 1
             self.wake()
 
-    async def settle(self, job: Job, error: BaseException | None) -> None:
-        """Return once the outcome is committed."""
+    async def settle(self, job: Job, error: BaseException | None, wait: bool) -> None:
+        """With `wait`, return only once the outcome is committed."""
         _, started, _ = self._require(job)
         del self._out[id(job)]
-        receipt = self.lane.settler.receipt(job)
+        # Past its lease, only the database can tell whether the message is still ours.
+        receipt = (
+            self.lane.settler.receipt(job) if wait or monotonic() >= job.lease.good_until else None
+        )
         self._courier.finish([job], [error], started)
         self.wake()
-        if not await asyncio.shield(receipt):
+        if receipt and not await asyncio.shield(receipt):
             raise _lost(job)
 
     async def extend(self, job: Job, span: float | None) -> None:

@@ -12,7 +12,7 @@ from time import monotonic
 
 from sqlalchemy import Connection
 
-from sa_outbox.relay.jobs import Job
+from sa_outbox.relay.jobs import SUSPECTS_AT_ONCE, Job
 from sa_outbox.relay.rotation import Member, deal
 from sa_outbox.store.base import Fetch, Front, RelationalOutboxStore
 from sa_outbox.store.rows import Flow, Offers
@@ -121,7 +121,11 @@ class Schedule:
         awake = [q for q in self._queues.values() if q.wake_at <= now and q.state != SUSPECT]
         shares = deal(awake, size, fetches)
         if suspects:
-            shares[:0] = [(q, 1) for q in self._queues.values() if q.state == SUSPECT][:1]
+            shares[:0] = [
+                (q, min(size, SUSPECTS_AT_ONCE))
+                for q in self._queues.values()
+                if q.state == SUSPECT
+            ][:1]
         portions = []
         for queue, share in shares:
             most = max(1, fetches // len(shares))

@@ -105,6 +105,10 @@ class Settler:
         returned = self._returned = self._returned + newly_returned
         jobs = delivered + [job for job, _ in returned]
         awaited = [j for j in jobs if (j.seq, j.token) in self._receipts] if self._receipts else []
+        now = monotonic()
+        overdue = {
+            token for token, lease in self._holdings.leases.items() if lease.good_until <= now
+        }
         settled = await shared.database.run(
             partial(
                 settlement.settle,
@@ -114,13 +118,15 @@ class Settler:
                 retention=shared.retention,
                 longest_run=self._pace.longest_run(),
                 verify=awaited,
+                overdue=[job for job in jobs if job.token in overdue] if overdue else (),
             ),
             writes=True,
         )
         self._delivered, self._returned = [], []
         self._holdings.forget(jobs)
         for job in awaited:
-            self._receipts.pop((job.seq, job.token)).set_result(job.seq not in settled.lost)
+            key = (job.seq, job.token)
+            self._receipts.pop(key).set_result(key not in settled.lost)
         if shared.observer:
             shared.observer.settled(delivered, returned)
         tally = shared.tally

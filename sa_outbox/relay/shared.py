@@ -58,7 +58,7 @@ class Shared:
         self.tally = Tally()
         self.newest_seq = 0
         self.suspect_lane: Taker | None = None
-        """The one that runs a suspect. One at a time, so that a crash points to it."""
+        """The one that runs suspects. Few run at a time, so that a crash points to them."""
         self.next_due = math.inf
         self.survey_wanted, self.due_changed, self.settled_down = Signal(), Signal(), Signal()
         self.errors: dict[str, tuple[Exception, float]] = {}

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Update, bindparam, literal_column, select, up
 from sa_outbox.store import markers, moves, removal
 from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 from sa_outbox.store.rows import Offers, envelope_or_blank, offer
-from sa_outbox.store.tables import DEDUPE_LOCK, DELAYED, NEW, READY
+from sa_outbox.store.tables import DELAYED, NEW, READY, UPKEEP_LOCK
 
 BATCH = 1000
 
@@ -33,7 +33,7 @@ def promote(store: RelationalOutboxStore, connection: Connection) -> tuple[int, 
 
 def admit(store: RelationalOutboxStore, connection: Connection) -> tuple[int, Offers]:
     """Judge a batch of new messages, oldest first: drop the repeats and let the others in."""
-    store.lock(connection, [DEDUPE_LOCK])
+    store.lock(connection, [UPKEEP_LOCK])
     rows = connection.execute(_due(store, NEW)).all()
     envelopes = [envelope_or_blank(row.envelope) for row in rows]
     needs = [markers.digests(r.topic, r.id, e) for r, e in zip(rows, envelopes, strict=True)]

@@ -10,7 +10,7 @@ from sqlalchemy import BigInteger, Connection, Delete, Integer, Update, bindpara
 from sa_outbox.store import markers, moves, ordering
 from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 from sa_outbox.store.rows import Fetched, Offers, offer
-from sa_outbox.store.tables import DONE, READY
+from sa_outbox.store.tables import DONE, READY, UPKEEP_LOCK
 
 REAP_BATCH = 1000
 
@@ -40,8 +40,8 @@ class Retention(NamedTuple):
 @dataclass
 class Settled:
     offers: Offers = field(default_factory=dict)
-    lost: set[int] = field(default_factory=set)
-    """Those among `verify` whose lease had gone."""
+    lost: set[tuple[int, int]] = field(default_factory=set)
+    """The (seq, token) of those among `verify` whose lease had gone."""
 
 
 def settle(
@@ -53,6 +53,7 @@ def settle(
     *,
     longest_run: int = 1,
     verify: Sequence[Fetched] = (),
+    overdue: Sequence[Fetched] = (),
 ) -> Settled:
     result = Settled()
     ordered = [row for row in (*delivered, *(row for row, _ in returned)) if row.order_hash]
@@ -60,11 +61,13 @@ def settle(
         ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])
         result.offers = ordering.unpark(store, connection, ordered, longest_run)
 
+    # InnoDB waits for a row's lock before it tests the fence, and the new owner may wait for us.
+    if gone := _lost(store, connection, overdue, lock=False):
+        delivered = [row for row in delivered if (row.seq, row.token) not in gone]
+        returned = [pair for pair in returned if (pair[0].seq, pair[0].token) not in gone]
     deduped = [row for row in delivered if row.envelope and markers.may_have(row.envelope)]
-    for token, seqs in _by_token([*deduped, *verify]).items():
-        owned = {seq for (seq,) in store.select(connection, _owned(store), seqs, held=token)}
-        result.lost |= set(seqs) - owned
-    marked = [row.seq for row in deduped if row.seq not in result.lost]
+    result.lost = gone | _lost(store, connection, [*deduped, *verify], lock=True)
+    marked = [row.seq for row in deduped if (row.seq, row.token) not in result.lost]
     markers.start_window(store, connection, marked, retention.dedupe_window)
 
     for token, seqs in _by_token(delivered).items():
@@ -84,6 +87,7 @@ def earliest_expiry(store: RelationalOutboxStore, connection: Connection) -> int
 
 def reap(store: RelationalOutboxStore, connection: Connection) -> Offers:
     """Take back a batch of messages whose lease has run out, counting a crash against each."""
+    store.lock(connection, [UPKEEP_LOCK])  # so that the next relay finds nothing to do
     rows: Sequence[Any] = connection.execute(_expired(store)).all()
     ordered = [row for row in rows if row.order_hash]
     ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])
@@ -93,6 +97,16 @@ def reap(store: RelationalOutboxStore, connection: Connection) -> Offers:
     for row in rows:
         offer(offers, (READY, row.topic, row.fairness_key), row.seq - 1)
     return offers
+
+
+def _lost(
+    store: RelationalOutboxStore, connection: Connection, rows: Sequence[Fetched], *, lock: bool
+) -> set[tuple[int, int]]:
+    lost: set[tuple[int, int]] = set()
+    for token, seqs in _by_token(rows).items():
+        owned = {seq for (seq,) in store.select(connection, _owned(store, lock), seqs, held=token)}
+        lost.update((seq, token) for seq in seqs if seq not in owned)
+    return lost
 
 
 def _give_back(
@@ -139,10 +153,10 @@ def deleting_held(store: RelationalOutboxStore) -> Delete:
 
 
 @built_once
-def _owned(store: RelationalOutboxStore) -> Query:
+def _owned(store: RelationalOutboxStore, lock: bool) -> Query:
     messages = store.tables.messages
     query = store.selecting(messages.c.seq).where(messages.c.token == bindparam("held"))
-    return store.locking(query, messages, skip=False)
+    return store.locking(query, messages, skip=False) if lock else query
 
 
 @built_once

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A message's state. A negative one means that it waits for the throttle bucket with that id.
 READY = 0
-SUSPECT = 1  # outlived two leases, so it is delivered apart from other suspects
+SUSPECT = 1  # outlived two leases, so it is delivered apart from most other suspects
 LEASED = 2
 NEW = 3  # not yet checked for being a repeat
 DELAYED = 4
@@ -33,7 +33,7 @@ DONE = 7  # delivered and kept
 
 # Rows of the locks table, which transactions take in ascending order.
 STRIPES = 64
-DEDUPE_LOCK = 0
+UPKEEP_LOCK = 0  # checking for repeats, and taking back leases
 QUOTA_LOCKS = 1  # throttles and in-flight caps
 CLAIM_LOCKS = QUOTA_LOCKS + STRIPES  # one claim of a stream at a time
 STREAM_LOCKS = CLAIM_LOCKS + STRIPES  # parking against whatever unparks
