@@ -124,7 +124,7 @@ async def consuming(url, case, counter):
         yield
     else:
         register(outbox, case, counter)
-        async with AsyncExitStack(wait=wait) as stack:
+        async with AsyncExitStack() as stack:
             if case.sync:
                 stack.enter_context(outbox.relay())
             else:
@@ -182,7 +182,7 @@ async def rate(server, case, name=None):
     drafts = (Draft(f"topic{n % case.topics}.placed", payload) for n in range(case.count))
     async with (
         harness.outbox_with(drafts, server) as (_, engine),
-        AsyncExitStack(wait=wait) as stack,
+        AsyncExitStack() as stack,
     ):
         url, counter = engine.url, harness.Counter(case.count)
         if driver := case.driver or (case.sync and SYNC_DRIVERS.get(server, "pymysql")):
