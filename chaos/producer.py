@@ -13,14 +13,14 @@ from sqlalchemy.orm import sessionmaker
 from chaos.shop import ACCOUNTS, OUTAGES, accounts, engine_for, fact_row, facts
 from sa_outbox import AsyncOutbox, Outbox
 
-# The share of each topic, and whether its messages have an ordering key.
+# The share of each topic, and over how many ordering keys an account spreads its messages.
 _TOPICS = {
-    "clicks.seen": (55, False),
-    "orders.placed": (20, True),
-    "orders.paid": (3, True),
-    "feed.changed": (20, True),
-    "mail.send": (1, True),
-    "ledger.posted": (1, True),
+    "clicks.seen": (55, 0),
+    "orders.placed": (20, 32),
+    "orders.paid": (3, 32),
+    "feed.changed": (20, 4),
+    "mail.send": (1, 8),
+    "ledger.posted": (1, 8),
 }
 _WEIGHTS = [share for share, _ in _TOPICS.values()]
 _PER_VERSION = 100_000
@@ -91,7 +91,8 @@ class Producer:
         pick, group = self._random, []
         for topic in pick.choices([*_TOPICS], _WEIGHTS, k=pick.randint(1, self._largest_group)):
             fact = next(self._facts)
-            key = f"{account}-{pick.randrange(8)}" if _TOPICS[topic][1] else None
+            keys = _TOPICS[topic][1]
+            key = f"{account}-{pick.randrange(keys)}" if keys else None
             message_id = self._outbox.enqueue(
                 session,
                 topic,

@@ -144,6 +144,7 @@ class MySQL(Server):
         first.chmod(0o644)
         options = "--bind-address=127.0.0.1 --skip-log-bin --performance-schema=OFF"
         options += " --loose-mysqlx=OFF --max-connections=300 --innodb-buffer-pool-size=256M"
+        options += " --innodb-print-all-deadlocks=ON"
         return [
             self._daemon(), *self._place(), *options.split(),
             f"--port={self.port}", f"--socket={self.home}/socket", f"--init-file={first}",
