@@ -80,7 +80,8 @@ def _summary(row: Any) -> dict[str, Any]:
     return {
         "id": row.id,
         "topic": row.topic,
-        "state": name_of(row.state),
+        # A short lease leaves the row's state as it was.
+        "state": "in_flight" if (row.lease_left or 0) > 0 else name_of(row.state),
         "created_at": moment(row.created_at),
         "due_at": moment(row.due_at) if row.due_at else None,
         "attempts": row.attempts,
@@ -109,4 +110,5 @@ def _rows(store: RelationalOutboxStore, with_body: bool) -> Query:
     query = store.selecting(
         c.seq, c.id, c.topic, c.state, c.created_at, c.due_at, c.attempts, c.error, c.envelope
     ).add_columns(c.fairness_key, store.byte_length(c.body).label("size"))
+    query = query.add_columns((c.lease_until - store.clock).label("lease_left"))
     return query.add_columns(c.body) if with_body else query

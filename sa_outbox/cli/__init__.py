@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from sa_outbox.cli import demo, schema
+from sa_outbox.cli import checks, dashboard, dead, demo, keys, relay, schema, stats, topics
 from sa_outbox.cli.failures import exit_code
 from sa_outbox.cli.target import target_options
 
@@ -24,7 +24,11 @@ def commands() -> None:
     """
 
 
-for _command in (demo.demo, schema.migrate):
+for _command in (
+    *(checks.doctor, checks.health, dashboard.dashboard, dead.dead, demo.demo, keys.keys),
+    *(relay.relay, schema.migrate, stats.stats, stats.messages),
+    *(topics.pause, topics.resume, topics.lease, topics.purge, topics.replay),
+):
     commands.add_command(_command)
 
 

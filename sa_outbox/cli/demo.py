@@ -2,10 +2,22 @@
 
 import click
 
+from sa_outbox.cli.dashboard import port
+
 
 @click.command()
-def demo() -> None:
+@click.option(
+    "--dashboard", is_flag=True, help="Keep a busy shop running, and serve its dashboard."
+)
+@port
+def demo(dashboard: bool, port: int) -> None:
     """Place a few orders on a temporary SQLite file, and show what is sent."""
     from sa_outbox.cli import shop
 
-    shop.tour()
+    if not dashboard:
+        return shop.tour()
+    from sa_outbox.cli.serving import serve
+    from sa_outbox.cli.traffic import busy_shop
+
+    with shop.temporary_database() as engine, busy_shop(engine) as outbox:
+        return serve(outbox, port)

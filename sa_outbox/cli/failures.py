@@ -27,7 +27,7 @@ def exit_code(command: Callable[[], object]) -> int:
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
     except SchemaError as error:
-        return _fail(SCHEMA, str(error).replace("call outbox.migrate()", "run `sa-outbox migrate`"))
+        return _fail(SCHEMA, reworded(str(error)))
     except OutboxError as error:
         return _fail(USAGE, str(error))
     except Exception as error:
@@ -42,6 +42,10 @@ def exit_code(command: Callable[[], object]) -> int:
 def printable(text: str) -> str:
     """Text that cannot move the cursor or recolour a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def reworded(advice: str) -> str:
+    return advice.replace("call outbox.migrate()", "run `sa-outbox migrate`")
 
 
 def without_passwords(text: str) -> str:

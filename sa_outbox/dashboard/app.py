@@ -1,0 +1,147 @@
+"""Routes a request past the guards to an endpoint or a file."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy.util import greenlet_spawn
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from sa_outbox.admin import Admin, Grants
+from sa_outbox.admin.outages import database_failure
+from sa_outbox.dashboard import access, producing
+from sa_outbox.dashboard.endpoints import ENDPOINTS, Caller, Endpoint
+from sa_outbox.errors import ConfigurationError, InvalidMessage, SchemaError
+from sa_outbox.facade.outbox import AsyncOutbox, Outbox
+from sa_outbox.relay.failures import log
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 * 1024 * 1024
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Dashboard:
+    """An ASGI app to mount, closed to all but those whom `authorize` or an API key lets in.
+
+    `authorize(request)`, a `def` or an `async def`, returns True to let someone see and change
+    everything, `Grants` for less, or False.
+    """
+
+    def __init__(
+        self,
+        outbox: Outbox | AsyncOutbox,
+        *,
+        authorize: access.Authorize | None = None,
+        api_keys: bool = False,
+    ) -> None:
+        if not isinstance(outbox, Outbox | AsyncOutbox):
+            raise ConfigurationError(f"Dashboard takes an outbox, not {type(outbox).__name__}")
+        if not (callable(authorize) or (authorize is None and api_keys is True)):
+            raise ConfigurationError(
+                "the dashboard shows payloads and deletes messages, so say who may use it: pass "
+                "authorize=, a function of the request, or api_keys=True"
+            )
+        self._outbox, self._authorize, self._api_keys = outbox, authorize, api_keys is True
+        routes = [
+            Route(f"/api/{path}", partial(self._answer, endpoint), methods=[method])
+            for (method, path), endpoint in {**ENDPOINTS, **producing.ENDPOINTS}.items()
+        ]
+        for file in files(__package__).joinpath("static").iterdir():
+            if media_type := _TYPES.get(file.name.rpartition(".")[2]):
+                path = "/" if file.name == "index.html" else f"/static/{file.name}"
+                routes.append(Route(path, partial(self._file, file.read_bytes(), media_type)))
+        self._app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Starlette would put itself there, and `authorize` expects the application's own state.
+        scope["sa_outbox.host"] = scope.get("app")
+        await self._app(scope, receive, send)
+
+    async def _file(self, content: bytes, media_type: str, request: Request) -> Response:
+        if not self._api_keys:  # otherwise the page, which holds no data, has to ask for a key
+            await self._grants(request)
+        return Response(content, media_type=media_type, headers=_HEADERS)
+
+    async def _answer(self, endpoint: Endpoint, request: Request) -> Response:
+        if request.method == "POST":
+            access.refuse_forgery(request)
+        caller = Caller(self._outbox, await self._grants(request))
+        body = await _body(request) if request.method == "POST" else None
+
+        def work() -> object:
+            if body is None:
+                given = {name: value for name, value in request.query_params.items() if value}
+                return endpoint.call(caller, msgspec.convert(given, endpoint.takes, strict=False))
+            return endpoint.call(caller, msgspec.json.decode(body, type=endpoint.takes))
+
+        result = await self._blocking(work)
+        return _json(result, 503 if getattr(result, "ok", None) is False else 200)
+
+    async def _grants(self, request: Request) -> Grants:
+        token = access.bearer_token(request)
+        if self._api_keys and token and token.startswith("sao_"):
+            if key := await self._blocking(partial(Admin(self._outbox).verify_key, token)):
+                return key.grants
+            raise HTTPException(401, "this key is unknown, expired or revoked")
+        if self._authorize:
+            host = request.scope["sa_outbox.host"] or self._app
+            if grants := await access.ask(self._authorize, Request({**request.scope, "app": host})):
+                return grants
+        if self._api_keys:
+            raise HTTPException(401, "send a valid key, as Authorization: Bearer <token>")
+        raise HTTPException(403, "you may not use this dashboard")
+
+    async def _blocking(self, work: Callable[[], T]) -> T:
+        run: Callable[[Callable[[], T]], Awaitable[T]] = run_in_threadpool
+        if isinstance(self._outbox, AsyncOutbox):
+            run = greenlet_spawn
+        try:
+            return await run(work)
+        except (ConfigurationError, InvalidMessage, msgspec.DecodeError, UnicodeError) as error:
+            raise HTTPException(400, str(error)[:500]) from None
+        except RecursionError:
+            raise HTTPException(400, "the JSON is nested too deeply") from None
+        except SchemaError as error:
+            raise HTTPException(503, str(error)) from None
+        except Exception as error:
+            if (reason := database_failure(error)) is None:
+                raise
+            log.warning("the dashboard cannot answer: %s", reason)  # it may name users and hosts
+            raise HTTPException(503, "the database is not answering") from None
+
+
+async def _body(request: Request) -> bytearray:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the request is over {MAX_BODY_BYTES:,} bytes: split it")
+    return body
+
+
+def _json(value: object, status: int, **headers: str) -> Response:
+    content = msgspec.json.encode(value)
+    return Response(content, status, {**_HEADERS, **headers}, "application/json")
+
+
+async def _refusal(_request: Request, error: Any) -> Response:
+    challenge = {"WWW-Authenticate": "Bearer"} if error.status_code == 401 else {}
+    return _json({"error": error.detail}, error.status_code, **challenge)

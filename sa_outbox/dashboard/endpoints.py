@@ -1,0 +1,138 @@
+"""The JSON API. Each endpoint works through an admin limited to the caller's topics."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from starlette.exceptions import HTTPException
+
+from sa_outbox.admin import Admin, Grants
+from sa_outbox.admin.states import State
+from sa_outbox.facade.outbox import BaseOutbox
+from sa_outbox.topics import Pattern, check_topic
+
+
+class Caller(NamedTuple):
+    outbox: BaseOutbox
+    grants: Grants
+
+    @property
+    def reader(self) -> Admin:
+        return self._within([*self.grants.read, *self.grants.admin], "read")
+
+    @property
+    def operator(self) -> Admin:
+        return self._within(list(self.grants.admin), "admin")
+
+    def operator_of(self, topic: str) -> Admin:
+        if not any(Pattern(text).matches(check_topic(topic)) for text in self.grants.admin):
+            raise HTTPException(403, f"this needs the admin grant on {topic}")
+        return self.operator
+
+    def _within(self, patterns: list[str], grant: str) -> Admin:
+        if not patterns:
+            raise HTTPException(403, f"this needs the {grant} grant")
+        return Admin(self.outbox).within(*patterns)
+
+
+class Endpoint(NamedTuple):
+    takes: type[Any]
+    """What the query, or the body of a POST, is read as."""
+    call: Callable[[Caller, Any], object]
+
+
+class Input(Struct, forbid_unknown_fields=True, kw_only=True):
+    """A mistyped filter must not pass for no filter."""
+
+
+class Top(Input):
+    limit: int = 50
+
+
+class Probe(Input):
+    max_age: float | None = None
+
+
+class Filtered(Input, kw_only=True):
+    topic: str | None = None
+    fairness_key: str | None = None
+    error: str | None = None
+    cause: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class Listing(Filtered):
+    state: State | Literal["pending"] | None = None
+    after: int | None = None
+    limit: int = 50
+
+
+class Lookup(Input):
+    id: str
+    topic: str | None = None
+
+
+class Chosen(Filtered):
+    ids: list[str] | None = None
+    at_most: int | None = None
+    """Nothing is changed if more match: the caller saw a count that no longer holds."""
+
+
+class Topic(Input):
+    topic: str
+
+
+class Lease(Topic):
+    lease: float | None
+
+
+def _message(caller: Caller, lookup: Lookup) -> object:
+    if (found := caller.reader.message(lookup.id, topic=lookup.topic)) is None:
+        raise HTTPException(404, "no message has this id: it may have been delivered")
+    return found
+
+
+def _bulk(operation: str) -> Endpoint:
+    def call(caller: Caller, chosen: Chosen) -> object:
+        def confirm(count: int) -> bool:
+            if chosen.at_most is not None and count > chosen.at_most:
+                raise HTTPException(409, f"{count:,} messages match by now, so none was changed")
+            return True
+
+        filters = {name: getattr(chosen, name) for name in ("ids", *Filtered.__struct_fields__)}
+        return {"changed": getattr(caller.operator, operation)(confirm=confirm, **filters)}
+
+    return Endpoint(Chosen, call)
+
+
+def _setting(operation: str, takes: type[Topic]) -> Endpoint:
+    def call(caller: Caller, given: Topic) -> object:
+        getattr(caller.operator_of(given.topic), operation)(**asdict(given))
+        return given
+
+    return Endpoint(takes, call)
+
+
+def _reading(operation: str, takes: type[Input]) -> Endpoint:
+    return Endpoint(takes, lambda caller, given: getattr(caller.reader, operation)(**asdict(given)))
+
+
+ENDPOINTS = {
+    ("GET", "grants"): Endpoint(Input, lambda caller, _: caller.grants),
+    ("GET", "health"): _reading("health", Probe),
+    ("GET", "stats"): _reading("stats", Input),
+    ("GET", "fairness-keys"): _reading("fairness_keys", Top),
+    ("GET", "blocked-keys"): _reading("blocked_keys", Top),
+    ("GET", "dead-causes"): _reading("dead_causes", Top),
+    ("GET", "messages"): _reading("messages", Listing),
+    ("GET", "message"): Endpoint(Lookup, _message),
+    ("POST", "redrive"): _bulk("redrive"),
+    ("POST", "discard"): _bulk("discard"),
+    ("POST", "replay"): _bulk("replay"),
+    ("POST", "pause"): _setting("pause", Topic),
+    ("POST", "resume"): _setting("resume", Topic),
+    ("POST", "lease"): _setting("set_lease", Lease),
+}

@@ -1,0 +1,68 @@
+"""Enqueueing over HTTP, for a producer that has no connection to the database."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+from sqlalchemy import Connection
+from starlette.exceptions import HTTPException
+
+from sa_outbox.capture.drafts import Draft
+from sa_outbox.dashboard.endpoints import Caller, Endpoint, Input
+from sa_outbox.errors import InvalidMessage
+from sa_outbox.topics import Pattern, check_topic, default_stream
+
+MAX_MESSAGES = 1000
+
+
+class Batch(Input):
+    messages: list[msgspec.Raw]
+    """Each is decoded alone, so that a bad one spoils no other."""
+
+
+class Item(Input):
+    topic: str
+    payload: Any
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    ordering_key: str | int | None = None
+    stream: str | None = None
+    fairness_key: str | int | None = None
+    weight: int = 1
+    delay: float | datetime | None = None
+    dedupe_key: str | int | None = None
+    message_id: str | int | None = None
+
+
+def _enqueue(caller: Caller, batch: Batch) -> object:
+    """The acceptable messages commit together, in their order."""
+    allowed = [Pattern(text) for text in caller.grants.produce]
+    if not allowed:
+        raise HTTPException(403, "this needs the produce grant")
+    if len(batch.messages) > MAX_MESSAGES:
+        raise HTTPException(413, f"a batch holds up to {MAX_MESSAGES:,} messages: split it")
+
+    def result(connection: Connection, raw: msgspec.Raw) -> dict[str, str]:
+        try:
+            draft = _permitted(msgspec.json.decode(raw, type=Item), allowed)
+            return {"id": caller.outbox.enqueue_many(connection, [draft])[0]}
+        except ValueError as error:  # of the decoder, the outbox or an on_enqueue hook
+            return {"error": str(error)[:500]}
+
+    def write(connection: Connection) -> list[dict[str, str]]:
+        return [result(connection, raw) for raw in batch.messages]
+
+    return {"results": caller.outbox._transact(write, writes=True)}
+
+
+def _permitted(item: Item, allowed: list[Pattern]) -> Draft:
+    if not any(pattern.matches(check_topic(item.topic)) for pattern in allowed):
+        raise InvalidMessage(f"this needs the produce grant on {item.topic}")
+    # In another's stream, a failing message would hold back their ordering key.
+    own = {default_stream(pattern.text) for pattern in allowed}
+    if item.stream is not None and not own & {item.stream, "*", "**"}:
+        raise InvalidMessage(f"this needs the produce grant on a topic of the stream {item.stream}")
+    return Draft(**asdict(item))
+
+
+ENDPOINTS = {("POST", "enqueue"): Endpoint(Batch, _enqueue)}

@@ -1,0 +1,87 @@
+// Backlog, throughput and lag since the page was opened.
+
+import { byId, h, heading, render } from "./dom.js";
+import { brief, secondsBetween, span } from "./format.js";
+
+const KEPT = 15 * 60;
+const SHORTEST = 30;
+const SILENT_AFTER = 8; // seconds without a report, after which a relay counts as idle
+const [HEIGHT, LEFT, TOP, BOTTOM] = [150, 46, 8, 22];
+
+const CHARTS = {
+  backlog: { title: "Backlog", label: brief, series: { ready: "blue", held: "amber", delayed: "grey" } },
+  throughput: { title: "Throughput", label: (n) => `${brief(n)}/s`, series: { delivered: "green", failed: "red" } },
+  lag: { title: "Lag", label: span, series: { oldest: "violet" } },
+};
+
+let samples = [];
+let relays = new Map();
+
+export function record({ at, total, relays: reports }) {
+  const sample = { ...total, time: new Date(at) / 1000, oldest: total.oldest_age ?? 0, ...rates(reports, at) };
+  samples = [...samples.filter(({ time }) => time > sample.time - KEPT), sample];
+  draw();
+  return sample;
+}
+
+export function forget() {
+  samples = [];
+  relays = new Map();
+}
+
+/** Relays report running totals at their own pace, so each has its own rate. Null until known. */
+function rates(reports, now) {
+  relays = new Map(reports.map((report) => {
+    const before = relays.get(report.id);
+    let rate = before?.rate;
+    const elapsed = before && secondsBetween(before.seen_at, report.seen_at);
+    if (elapsed > 0) rate = (name) => (report[name] - before[name]) / elapsed;
+    if (secondsBetween(report.seen_at, now) > SILENT_AFTER) rate = () => 0;
+    return [report.id, { ...report, rate }];
+  }));
+  const known = [...relays.values()].filter(({ rate }) => rate);
+  const sum = (name) => (relays.size && !known.length ? null : known.reduce((n, { rate }) => n + rate(name), 0));
+  return { delivered: sum("delivered"), failed: sum("failed") };
+}
+
+export function draw() {
+  if (!samples.length) return;
+  for (const [id, { title, label, series }] of Object.entries(CHARTS)) {
+    const legend = Object.entries(series).map(([name, colour]) => h(`span.legend.${colour}`, name));
+    render(byId(id), heading(title, legend), plot(title, label, series, byId(id).clientWidth - 32));
+  }
+}
+
+function plot(title, label, series, width) {
+  const now = samples.at(-1).time;
+  const period = Math.max(SHORTEST, now - samples[0].time);
+  const top = roundUp(Math.max(...samples.flatMap((sample) => Object.keys(series).map((name) => sample[name]))));
+  const x = (time) => width - 4 - ((now - time) / period) * (width - 4 - LEFT);
+  const y = (value) => HEIGHT - BOTTOM - (value / top) * (HEIGHT - BOTTOM - TOP);
+
+  const grid = [0, top / 2, top].map((value) => [
+    h("line", { x1: LEFT, x2: width, y1: y(value), y2: y(value) }),
+    h("text", { x: LEFT - 7, y: y(value) + 4, "text-anchor": "end" }, label(value)),
+  ]);
+  const curves = Object.entries(series).reverse().map(([name, colour]) => {
+    const points = samples.filter((s) => s[name] !== null).map((s) => [x(s.time), y(s[name])]);
+    if (!points.length) return null;
+    const [cx, cy] = points.at(-1);
+    return [
+      h(`path.area.${colour}`, { d: `M${points[0][0]},${y(0)}L${points.join("L")}V${y(0)}Z` }),
+      h(`path.curve.${colour}`, { d: `M${points.join("L")}` }),
+      h(`circle.${colour}`, { cx, cy, r: 3 }),
+    ];
+  });
+  return h("svg", { viewBox: `0 0 ${Math.max(width, 0)} ${HEIGHT}`, role: "img", "aria-label": title },
+    grid,
+    h("text", { x: LEFT, y: HEIGHT - 4 }, `${span(period)} ago`),
+    h("text", { x: width, y: HEIGHT - 4, "text-anchor": "end" }, "now"),
+    curves,
+  );
+}
+
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
+  return power * [2, 4, 6, 8, 10].find((step) => step * power >= value);
+}
