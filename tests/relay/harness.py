@@ -122,7 +122,11 @@ def raising(error):
 
 
 def until_empty(rig):
-    wait_until(lambda: rig.count() == 0)
+    try:
+        wait_until(lambda: rig.count() == 0)
+    except AssertionError:
+        left = [(r.seq, r.state, r.topic, r.fairness_key, r.order_hash) for r in rig.rows()]
+        pytest.fail(f"{len(left)} messages are left, starting with {left[:10]}")
 
 
 def warnings(caplog):

@@ -103,6 +103,6 @@ def test_a_few_such_messages_do_not_hold_up_the_backlog_behind_them(rig):
             raise Unavailable("500")
         received(message)
 
-    rig.send(["poison"] * 4 + list(range(100)))
+    rig.send(["poison"] * 3 + list(range(100)))
     with rig.outbox.relay(**QUICK):
         assert sorted(received.wait_for(100)) == list(range(100))

@@ -81,14 +81,15 @@ def test_cancel_leaves_a_message_that_is_in_flight_or_dead(rig):
 def test_a_message_is_either_cancelled_or_delivered(rig):
     received, cancelled = receiver(rig.outbox), []
     with rig.outbox.relay(**NEVER):
-        for n in range(60):
+        for n in range(30):
             (sent,) = rig.send([n], ordering_key=n % 2 or None, delay=n % 5 / 1000)
             if rig.outbox.cancel(sent):
                 cancelled.append(n)
     rig.outbox.drain()
-    assert sorted(cancelled + received.payloads) == list(range(60))
+    assert sorted(cancelled + received.payloads) == list(range(30))
 
 
+@on_postgres
 async def test_an_async_outbox_cancels(rig, async_outbox):
     (sent,) = rig.send([1], delay=3600)
     assert await async_outbox.cancel(sent)

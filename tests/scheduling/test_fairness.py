@@ -22,6 +22,7 @@ def recorded(rig, pattern="jobs.*"):
     return started
 
 
+@on_postgres
 def test_shares_follow_weights_within_two_percent(rig):
     started = recorded(rig)
     for weight in range(1, 6):

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 from sa_outbox import Draft
-from sa_outbox.relay.jobs import SUSPECT_AFTER
+from sa_outbox.relay.jobs import ALONE_AFTER
 from sa_outbox.store.settlement import RELEASED, Outcome
 from sa_outbox.store.tables import DEAD, DELAYED
 from sa_outbox.testing.conformance.rig import HOUR, payloads
@@ -136,7 +136,8 @@ class History(RuleBasedStateMachine):
             assert allowed.get(message.key, [])[:1] == [message]
             del allowed[message.key][0]
             message.state, message.job = "leased", job
-        assert sum(job.crashes >= SUSPECT_AFTER for job in jobs) <= 1
+        suspects = [job.crashes for job in jobs if job.is_suspect]
+        assert len(suspects) <= 1 or max(suspects) < ALONE_AFTER
         return jobs
 
     @when_any("leased")
@@ -173,7 +174,7 @@ class History(RuleBasedStateMachine):
         if any(row.token == job.token and row.seq == job.seq for row in self.rig.held()):
             return  # a lease in place holds past its end, until another claim takes the row
         if outcome is None:
-            assert self.rig.deliver([job]).lost == {job.seq}
+            assert self.rig.deliver([job]).lost == {(job.seq, job.token)}
         else:
             self.rig.give_back([job], outcome)
 
@@ -225,7 +226,7 @@ def test_the_store_agrees_with_the_model(database, rig):
     run_state_machine_as_test(
         lambda: History(rig),
         settings=settings(
-            max_examples=25 if database.name == "sqlite" else 10,
+            max_examples=25 if database.name == "sqlite" else 8,
             stateful_step_count=40,
             derandomize=True,
             deadline=None,

@@ -51,6 +51,17 @@ async def test_an_async_subscription_retries_in_order(rig, async_outbox, no_poll
 
 
 @on_sqlite
+def test_acks_that_do_not_wait_keep_order_and_are_committed_by_the_close(rig):
+    rig.send(range(50), ordering_key="key")
+    with rig.outbox.subscribe("jobs.*") as subscription:
+        for n in range(40):
+            delivery = subscription.get(30)
+            assert delivery.message.payload == n
+            delivery.ack(wait=False)
+    assert payloads(rig.rows()) == list(range(40, 50))
+
+
+@on_sqlite
 def test_a_commit_wakes_a_waiting_consumer(rig, no_polling):
     with rig.outbox.subscribe("jobs.*", **NEVER) as subscription, ThreadPoolExecutor(1) as threads:
         for n in range(5):

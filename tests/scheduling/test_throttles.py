@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import select, update
 
 from sa_outbox import ConfigurationError, Draft, Outbox, RetryAfter, Throttle
+from sa_outbox.store import moves
 from sa_outbox.store.permits import read_grants
 from sa_outbox.testing.conformance.rig import HOUR
 from tests.relay.harness import (
@@ -85,6 +86,19 @@ def test_permits_are_taken_for_free_workers_only(rig):
     with rig.outbox.relay(**QUICK), held:
         held.wait_for(2)
         assert sum(permits for _, permits in grants(rig)) == 2
+
+
+@on_sqlite
+def test_a_slow_claim_does_not_waste_the_permit_of_a_long_window(rig, monkeypatch):
+    def slow_once(*arguments, **options):
+        monkeypatch.undo()
+        time.sleep(0.1)
+        moves.lease(*arguments, **options)
+
+    monkeypatch.setattr(moves, "lease", slow_once)
+    receiver(rig.outbox, throttles=[Throttle("burst", limit=100, per=1), hourly(1)])
+    rig.send([1])
+    assert rig.outbox.drain() == 1
 
 
 @on_sqlite

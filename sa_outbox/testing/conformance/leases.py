@@ -53,7 +53,7 @@ class Leases:
         before = rig.rows(), rig.read(lambda on: on.execute(markers).all())
 
         assert not rig.write(lambda on: moves.renew(rig.store, on, [stale.seq], stale.token, HOUR))
-        assert rig.deliver([stale]).lost == {stale.seq}
+        assert rig.deliver([stale]).lost == {(stale.seq, stale.token)}
         rig.deliver([stale], keep=HOUR)
         for outcome in (RELEASED, Outcome(DELAYED, charged=True), Outcome(DEAD, holds_key=False)):
             rig.give_back([stale], outcome)
@@ -76,7 +76,7 @@ class Leases:
         (stale,) = rig.claim(brisk=True)
         rig.expire_leases()
         (job,) = rig.claim(brisk=True)
-        assert rig.deliver([stale]).lost == {stale.seq}
+        assert rig.deliver([stale]).lost == {(stale.seq, stale.token)}
         assert rig.write(lambda on: moves.renew(rig.store, on, [job.seq], job.token, HOUR))
         assert [(row.state, row.crashes) for row in rig.held()] == [(LEASED, 1)]
 
