@@ -1,5 +1,6 @@
 """A message exists if and only if its transaction committed."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -247,6 +248,37 @@ def test_two_phase_commit(open_shop):
                 getattr(transaction, step)()
             with pytest.raises(InvalidRequestError):
                 transaction.commit()
+    shop.expect(1)
+
+
+async def test_a_commit_cancelled_at_its_insert_leaves_no_rows_behind(open_shop):
+    shop = open_shop(True)
+
+    @event.listens_for(inner(shop.engine), "before_cursor_execute")
+    def cancel(_connection, _cursor, statement, *_):
+        if "outbox_messages" in statement and not doomed.done():
+            doomed.cancel()
+
+    async def place(number):
+        async with shop.Session() as session:  # `Session.begin()` would shield its commit
+            shop.place(session, number)
+            await session.commit()
+
+    doomed = asyncio.create_task(place(1))
+    await asyncio.wait([doomed])
+    assert doomed.cancelled()
+    await place(2)
+    shop.expect(2)
+
+
+@on_sqlite
+async def test_sqlalchemys_recipe_for_sqlite_savepoints_is_not_taken_for_autocommit(shop):
+    create = create_async_engine if shop.is_async else create_engine
+    engine = create(shop.engine.url, connect_args={"isolation_level": None})
+    event.listen(inner(engine), "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    async with using(shop.sessionmaker(engine).begin()) as session:
+        shop.place(session, 1)
+    await do(engine.dispose())
     shop.expect(1)
 
 

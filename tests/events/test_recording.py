@@ -87,6 +87,7 @@ async def test_events_use_generated_keys_include_deletions_and_are_ordered_per_o
 
 
 @pytest.mark.databases("sqlite", "postgres", "mysql")
+@pytest.mark.filterwarnings("ignore:Identity map already")  # SQLite reuses rolled-back keys
 async def test_random_programs_send_exactly_the_history_that_was_saved(shop):
     chance, numbers = random.Random(shop.driver), count()
 
