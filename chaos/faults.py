@@ -52,11 +52,14 @@ def stale_owner(stage, pick):
     (fact,) = stage.enqueue("duels.begun", ["duel"], ordered=pick.random() < 0.5)
     while not (pid := duels.holder_of(stage.folder, fact)):
         stage.sleep(0.05)
+    # In rounds, as it may freeze with a lock that the takeover needs. A server frees that in time.
+    patience = stage.plan.lease + 2
+    if stage.plan.database != "sqlite":
+        patience = max(patience, stage.plan.longest_fault)
     for relay in stage.relays:
-        # In rounds: it may have been frozen with a lock that the takeover needs.
         while relay.pid == pid and not duels.is_taken_over(stage.folder, fact):
             with relay.target, _frozen(relay):
-                until = time.monotonic() + stage.plan.lease + 2
+                until = time.monotonic() + patience
                 while time.monotonic() < until and not duels.is_taken_over(stage.folder, fact):
                     stage.sleep(0.05)
             stage.sleep(pick.uniform(0.1, 0.3))
