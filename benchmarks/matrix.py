@@ -33,7 +33,7 @@ class Case:
     database_delay: float = 0
 
 
-BASE, SLOW = Case(), Case(count=1000, handler_seconds=0.02)
+BASE, SLOW = Case(), Case(count=2000, handler_seconds=0.02)
 CASES = {
     "async handler, 100 bytes": BASE,
     "sync handler": replace(BASE, sync=True),
@@ -43,7 +43,7 @@ CASES = {
     "sync subscription": replace(BASE, consumer="subscription", count=1000, sync=True),
     "async subscription, `ack(wait=False)`": replace(BASE, consumer="subscription", wait=False),
     "sync subscription, `ack(wait=False)`": replace(
-        BASE, consumer="subscription", wait=False, sync=True, count=10_000
+        BASE, consumer="subscription", wait=False, sync=True
     ),
     "publisher that only counts": replace(BASE, consumer="publisher"),
     "10 KB payloads": replace(BASE, size=10_000, count=10_000),
@@ -51,10 +51,10 @@ CASES = {
     "1,000 topics": replace(BASE, topics=1000),
     "`keep` on": replace(BASE, keep=3600),
     "2 ms to the database": replace(BASE, database_delay=0.002),
-    "four relays": replace(BASE, relays=4),
+    "four relays": replace(BASE, relays=4, count=150_000),
     "20 ms handler": SLOW,
     "20 ms handler, sync": replace(SLOW, sync=True),
-    "20 ms handler, four relays": replace(SLOW, relays=4, count=4000),
+    "20 ms handler, four relays": replace(SLOW, relays=4, count=8000),
 }
 DRIVERS = {
     "postgres": [("asyncpg", False), ("psycopg", False), ("psycopg", True), ("psycopg2", True)],

@@ -1,6 +1,7 @@
 """Draining with order per key, with many tenants, and past a large backlog that is held."""
 
 import asyncio
+import logging
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
@@ -48,6 +49,8 @@ async def past_held(options, held, count):
     throttled, ordered = "headers" in options, "ordering_key" in options
     # A throttled lane claims only for free workers, so it needs more of them to be quick.
     policies = {"throttles": [DAILY], "concurrency": 500} if throttled else {}
+
+    logging.getLogger("sa_outbox").setLevel(logging.CRITICAL)  # the dead message is intended
 
     async def refuse(_message):
         raise Reject

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from sa_outbox.errors import OutboxError
@@ -26,11 +27,11 @@ class Delivery(Generic[Done]):
     """A message to settle once. Settling returns when it is committed, or raises `LeaseLost`."""
 
     def __init__(
-        self, job: Job, pullers: Pullers, run: Callable[[Coroutine[Any, Any, None]], Done]
+        self, job: Job, pullers: Pullers, run: Callable[[Coroutine[Any, Any, None] | None], Done]
     ) -> None:
         self.message: Message = job.message
         self._job, self._pullers = job, pullers
-        self._run: Callable[[Coroutine[Any, Any, None]], Done] = run
+        self._run: Callable[[Coroutine[Any, Any, None] | None], Done] = run
         self._settled = False
 
     @property
@@ -62,7 +63,8 @@ class Delivery(Generic[Done]):
         if self._settled:
             raise OutboxError(f"{self.message!r} is settled already: settle each delivery once")
         self._settled = True
-        return self._run(self._pullers.settle(self._job, error, wait))
+        done = not wait and self._pullers.ack_at_once(self._job)
+        return self._run(None if done else self._pullers.settle(self._job, error))
 
     def __repr__(self) -> str:
         return f"Delivery({self.message!r})"
@@ -136,8 +138,8 @@ class Subscription:
     def get(self, timeout: Duration | None = None) -> Delivery[None] | None:
         """The next delivery, or None after `timeout` or once closed."""
         pullers, thread = _opened(self._running)
-        job = thread.call(_pull(pullers, timeout)) if self._is_open else None
-        return Delivery(job, pullers, thread.call) if job else None
+        job = (pullers.take() or thread.call(_pull(pullers, timeout))) if self._is_open else None
+        return Delivery(job, pullers, partial(_blocking, thread)) if job else None
 
     def __iter__(self) -> Iterator[Delivery[None]]:
         with ExitStack() as stack:
@@ -156,8 +158,14 @@ def _opened(state: T | None) -> T:
     return state
 
 
-def _awaited(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
-    return work
+async def _awaited(work: Coroutine[Any, Any, None] | None) -> None:
+    if work:
+        await work
+
+
+def _blocking(thread: LoopThread, work: Coroutine[Any, Any, None] | None) -> None:
+    if work:
+        thread.call(work)
 
 
 async def _pull(pullers: Pullers, timeout: Duration | None) -> Job | None:

@@ -5,7 +5,18 @@ from contextlib import AbstractContextManager
 from importlib.metadata import version
 from typing import Any, ClassVar
 
-from sqlalchemy import Alias, Connection, Delete, FromClause, Index, Table, Update, text
+from sqlalchemy import (
+    Alias,
+    Connection,
+    Delete,
+    Executable,
+    FromClause,
+    Index,
+    Table,
+    Update,
+    bindparam,
+    text,
+)
 from sqlalchemy.dialects.mysql import dialect, insert
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
@@ -40,6 +51,21 @@ class MySQLStore(RelationalOutboxStore):
 
     def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
         return query.with_for_update(skip_locked=skip)
+
+    def by_seq(self, statement: Statement) -> Statement:
+        seq = self.tables.messages.c.seq
+        stretch = seq.between(bindparam("first_key"), bindparam("last_key"))
+        return statement.where(stretch | self.among(seq, "keys")).execution_options(stretch=True)
+
+    def bind_keys(self, statement: Executable, keys: list[Any]) -> dict[str, Any]:
+        if not statement.get_execution_options().get("stretch"):
+            return {"keys": keys}
+        # One range scan is a third faster than a seek for each of its rows. A scan also reads
+        # the row after its end and may wait for its lock, so it ends one short of our last.
+        first, last = min(keys), max(keys)
+        if last - first + 1 == len(keys) == len(set(keys)):
+            return {"first_key": first, "last_key": last - 1, "keys": [last]}
+        return {"first_key": 1, "last_key": 0, "keys": keys}
 
     def pinned(self, statement: Statement, table: Table | Alias, index: Index | None) -> Statement:
         # A nearly empty table invites a full scan, which waits on every uncommitted insert.

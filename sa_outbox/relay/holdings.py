@@ -34,6 +34,13 @@ class Holdings:
     def finished(self) -> int:
         return len(self._delivered) + len(self._returned)
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self.ready) or (bool(self.runs) and self.unfinished > len(self.runs))
+
+    def run_length(self, key: int) -> int:
+        return run.length if (run := self.runs.get(key)) else 0
+
     def add(self, jobs: list[Job], leases: Iterable[Lease], known: Mapping[int, Run]) -> None:
         """Take in a claim. `known` holds the runs as they were before it began."""
         self.leases.update((lease.token, lease) for lease in leases)
@@ -49,6 +56,7 @@ class Holdings:
                 # A run that closed meanwhile sent back a message that this one must not pass.
                 run = job.run = runs[key] = runs.get(key) or known.get(key) or Run()
                 run.unsettled += 1
+                run.length += 1
                 if run.closed:
                     self._returned.append((job, RELEASED))
                 elif run.followers:

@@ -38,6 +38,8 @@ class Run(msgspec.Struct, gc=False, eq=False):
     active: int = 0
     """Those that are free to start, or running."""
     unsettled: int = 0
+    length: int = 0
+    """All that have joined it."""
     closed: bool = False
     """Whether one has gone back to the database, so that no later one may start here."""
     failed: bool = False

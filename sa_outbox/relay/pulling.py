@@ -18,7 +18,7 @@ class Pullers(Workers):
     lane: Lane
 
     def __init__(self, courier: Courier) -> None:
-        self._courier = courier
+        self._courier, self._loop = courier, asyncio.get_running_loop()
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._out: dict[int, tuple[Job, float, float]] = {}  # by identity: job, start, deadline
         self._asking = 0
@@ -27,16 +27,24 @@ class Pullers(Workers):
     def count(self) -> int:
         return len(self._out) + self._asking
 
+    def take(self) -> Job | None:
+        """A delivery if one is at hand. From any thread."""
+        now = monotonic()
+        if job := self._courier.take(now):
+            self._out[id(job)] = (job, now, now + job.lease.span)
+            if self._courier.halted:  # meanwhile
+                self._release_all()
+                return None
+        return job
+
     async def pull(self) -> Job | None:
         """Wait for a delivery; None once the subscription is closed."""
         self._asking += 1
         try:
             while not self._courier.halted:
-                now = monotonic()
-                if job := self._courier.take(now):
-                    self._out[id(job)] = (job, now, now + job.lease.span)
+                if job := self.take():
                     return job
-                self._waiting.append(bell := asyncio.get_running_loop().create_future())
+                self._waiting.append(bell := self._loop.create_future())
                 self.lane.nudge()
                 await bell
             return None
@@ -44,21 +52,26 @@ class Pullers(Workers):
             self._asking -= 1
             self.wake()
 
-    async def settle(self, job: Job, error: BaseException | None, wait: bool) -> None:
-        """With `wait`, return only once the outcome is committed."""
-        _, started, _ = self._require(job)
-        del self._out[id(job)]
-        # Past its lease, only the database can tell whether the message is still ours.
-        receipt = (
-            self.lane.settler.receipt(job) if wait or monotonic() >= job.lease.good_until else None
-        )
+    def ack_at_once(self, job: Job) -> bool:
+        """Acknowledge without waiting, unless the lease is in doubt. From any thread."""
+        if monotonic() >= job.lease.good_until:
+            return False
+        self._courier.finish([job], [None], self._withdraw(job))
+        if self._waiting and job.run:  # its follower is ready now
+            self._loop.call_soon_threadsafe(self.wake)
+        return True
+
+    async def settle(self, job: Job, error: BaseException | None) -> None:
+        """Return once the outcome is committed."""
+        started = self._withdraw(job)
+        receipt = self.lane.settler.receipt(job)
         self._courier.finish([job], [error], started)
         self.wake()
-        if receipt and not await asyncio.shield(receipt):
+        if not await asyncio.shield(receipt):
             raise _lost(job)
 
     async def extend(self, job: Job, span: float | None) -> None:
-        _, started, _ = self._require(job)
+        started = self._withdraw(job)
         self._out[id(job)] = (job, started, monotonic() + (span or job.lease.span))
 
     def wake(self) -> None:
@@ -69,27 +82,35 @@ class Pullers(Workers):
                     return
 
     def watch(self, now: float) -> float:
-        for job, started, deadline in list(self._out.values()):
-            if deadline <= now:
-                del self._out[id(job)]
-                self._courier.finish([job], [LeaseLost("it was not settled in time")], started)
-        return min((deadline for _, _, deadline in self._out.values()), default=math.inf)
+        out = list(self._out.values())
+        for job, started, deadline in out:
+            if deadline <= now and self._out.pop(id(job), None):
+                self._expire(job, started)
+        return min((deadline for _, _, deadline in out if deadline > now), default=math.inf)
 
     def stop(self) -> None:
-        self._courier.release([job for job, _, _ in self._out.values()])
-        self._out.clear()
+        self._release_all()
         self.wake()
 
-    def _require(self, job: Job) -> tuple[Job, float, float]:
-        now = monotonic()
-        self.watch(now)
-        if id(job) not in self._out:
+    def _release_all(self) -> None:
+        taken = (self._out.pop(key, None) for key in list(self._out))
+        self._courier.release([entry[0] for entry in taken if entry])
+
+    def _expire(self, job: Job, started: float) -> None:
+        self._courier.finish([job], [LeaseLost("it was not settled in time")], started)
+
+    def _withdraw(self, job: Job) -> float:
+        """Take sole charge of a delivery that is out, and return when it started."""
+        if (entry := self._out.pop(id(job), None)) is None:
             raise _lost(job)
-        if not job.lease.good_until:
-            del self._out[id(job)]
+        _, started, deadline = entry
+        if deadline <= monotonic():
+            self._expire(job, started)
+        elif not job.lease.good_until:
             self._courier.release([job])
-            raise _lost(job)
-        return self._out[id(job)]
+        else:
+            return started
+        raise _lost(job)
 
 
 def _lost(job: Job) -> OutboxError:

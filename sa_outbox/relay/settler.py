@@ -60,7 +60,7 @@ class Settler:
                     await self.renew([*holdings.leases.values()])
                 if holdings.finished or self._delivered or self._returned:
                     if (
-                        holdings.ready
+                        holdings.has_waiting
                         and holdings.finished < MOST_PER_CLAIM / 2
                         and not self._receipts
                     ):
@@ -117,6 +117,7 @@ class Settler:
                 returned=returned,
                 retention=shared.retention,
                 longest_run=self._pace.longest_run(),
+                run_length=self._holdings.run_length,
                 verify=awaited,
                 overdue=[job for job in jobs if job.token in overdue] if overdue else (),
             ),

@@ -15,6 +15,7 @@ from sqlalchemy import (
     Connection,
     CursorResult,
     Delete,
+    Executable,
     FromClause,
     Index,
     Insert,
@@ -187,6 +188,14 @@ class RelationalOutboxStore(ABC):
         """A test against the list that is bound as `name`."""
         return column.in_(bindparam(name, expanding=True))
 
+    def by_seq(self, statement: Statement) -> Statement:
+        """Narrow a statement to the messages whose `seq` is among `keys`."""
+        return statement.where(self.among(self.tables.messages.c.seq, "keys"))
+
+    def bind_keys(self, statement: Executable, keys: list[Any]) -> dict[str, Any]:
+        """The parameters that stand for one chunk of keys."""
+        return {"keys": keys}
+
     def pinned(self, statement: Statement, table: Table | Alias, index: Index | None) -> Statement:
         """Make the statement use this index (None: the primary key), whatever the statistics."""
         return statement
@@ -346,7 +355,7 @@ class RelationalOutboxStore(ABC):
         """Run a query over a list of any length, which it binds as `keys`."""
         rows: list[Any] = []
         for chunk in self._chunks(keys):
-            rows += connection.execute(query, {"keys": chunk, **parameters}).all()
+            rows += connection.execute(query, self.bind_keys(query, chunk) | parameters).all()
         return rows
 
     def lookup(
@@ -355,7 +364,9 @@ class RelationalOutboxStore(ABC):
         """`select` for two columns, as a dict."""
         found: dict[Any, Any] = {}
         for chunk in self._chunks(keys):
-            found.update(self.rows(connection.execute(query, {"keys": chunk, **parameters})))
+            found.update(
+                self.rows(connection.execute(query, self.bind_keys(query, chunk) | parameters))
+            )
         return found
 
     def change(
@@ -367,7 +378,7 @@ class RelationalOutboxStore(ABC):
     ) -> int:
         """Run an UPDATE or DELETE over a list of any length; return how many rows it met."""
         return sum(
-            connection.execute(statement, {"keys": chunk, **parameters}).rowcount
+            connection.execute(statement, self.bind_keys(statement, chunk) | parameters).rowcount
             for chunk in self._chunks(keys)
         )
 
@@ -378,24 +389,25 @@ class RelationalOutboxStore(ABC):
     def selecting(self, *columns: Any) -> Query:
         """A SELECT of the messages whose `seq` is among `keys`, for `select`."""
         messages = self.tables.messages
-        query: Query = select(*columns).where(self.among(messages.c.seq, "keys"))
+        query: Query = self.by_seq(select(*columns))
         return self.pinned(query, messages, None)
 
     def updating(self, **values: Any) -> Update:
         """An UPDATE of the messages whose `seq` is among `keys`, for `change`."""
         messages = self.tables.messages
-        statement = update(messages).where(self.among(messages.c.seq, "keys"))
+        statement = self.by_seq(update(messages))
         return self.pinned(statement.values(values) if values else statement, messages, None)
 
     def deleting(self) -> Delete:
         """A DELETE of the messages whose `seq` is among `keys`, for `change`."""
         messages = self.tables.messages
-        statement = delete(messages).where(self.among(messages.c.seq, "keys"))
+        statement = self.by_seq(delete(messages))
         return self.pinned(statement, messages, None)
 
     def _chunks(self, keys: Sequence[T]) -> Iterator[list[T]]:
-        for start in range(0, len(keys), self.chunk_size):
-            yield list(keys[start : start + self.chunk_size])
+        chunks = -(-len(keys) // self.chunk_size)
+        for n in range(chunks):
+            yield list(keys[n * len(keys) // chunks : (n + 1) * len(keys) // chunks])
 
     def _require_transaction(self, connection: Connection) -> None:
         if not connection.in_transaction() or self.autocommits(connection):

@@ -8,7 +8,7 @@ each other by a second lock, which lets one that parks nothing overlap with sett
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, Protocol
 from zlib import crc32
@@ -99,6 +99,7 @@ def unpark(
     connection: Connection,
     leaving: Collection[Leaving],
     longest_run: int = 1,
+    run_length: Callable[[int], int] = lambda key: 0,
 ) -> Offers:
     """Ready the rows parked behind these, which are still leased."""
     offers: Offers = {}
@@ -112,12 +113,16 @@ def unpark(
     if not heads:
         return offers
     if longest_run > 1 and len(heads) <= _MOST_LONG_RUNS:
-        # Twice what just left: a key that flows speeds up, and one that stalls wastes little.
+        # Twice the run so far: a key that flows speeds up, and one that stalls wastes little.
         left = Counter(row.order_hash for row in leaving)
         most = min(longest_run, _MOST_UNPARKED // len(heads))
         rows: list[Any] = []
         for key, head in heads.items():
-            bounds = {"key": key, "head": head, "limit": min(most, 2 * left[key])}
+            bounds = {
+                "key": key,
+                "head": head,
+                "limit": min(most, 2 * max(left[key], run_length(key))),
+            }
             rows += connection.execute(_run_from(store), bounds).all()
     else:
         rows = store.select(connection, _places(store), list(heads.values()))

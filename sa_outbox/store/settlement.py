@@ -1,7 +1,7 @@
 """How a lease ends: delivered, returned, or expired. Every write is fenced by the claim's token."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ def settle(
     retention: Retention,
     *,
     longest_run: int = 1,
+    run_length: Callable[[int], int] = lambda key: 0,
     verify: Sequence[Fetched] = (),
     overdue: Sequence[Fetched] = (),
 ) -> Settled:
@@ -59,7 +60,7 @@ def settle(
     ordered = [row for row in (*delivered, *(row for row, _ in returned)) if row.order_hash]
     if ordered:
         ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])
-        result.offers = ordering.unpark(store, connection, ordered, longest_run)
+        result.offers = ordering.unpark(store, connection, ordered, longest_run, run_length)
 
     # InnoDB waits for a row's lock before it tests the fence, and the new owner may wait for us.
     if gone := _lost(store, connection, overdue, lock=False):
@@ -89,8 +90,12 @@ def reap(store: RelationalOutboxStore, connection: Connection) -> Offers:
     """Take back a batch of messages whose lease has run out, counting a crash against each."""
     store.lock(connection, [UPKEEP_LOCK])  # so that the next relay finds nothing to do
     rows: Sequence[Any] = connection.execute(_expired(store)).all()
+    if keys := {row.order_hash for row in rows if row.order_hash}:
+        ordering.lock_streams(store, connection, keys)
+        # Their owner may have given some back meanwhile, to a claim that now waits for us.
+        again: Sequence[Any] = connection.execute(_expired(store)).all()
+        rows = [row for row in again if not row.order_hash or row.order_hash in keys]
     ordered = [row for row in rows if row.order_hash]
-    ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])
     offers = ordering.unpark(store, connection, ordered)
     for token, seqs in _by_token(rows).items():
         store.change(connection, _reap(store), seqs, held=token)
