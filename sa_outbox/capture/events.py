@@ -7,13 +7,14 @@ discards the events.
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from hashlib import blake2b
 from typing import Any, NamedTuple, Unpack, overload
 
 import msgspec
 from sqlalchemy import event, inspect
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
-from sqlalchemy.orm.attributes import flag_dirty
+from sqlalchemy.orm.attributes import flag_dirty, instance_state
 
 from sa_outbox.capture import ledger, recording, sessions
 from sa_outbox.capture.drafts import NO_PAYLOAD, Draft, EnqueueOptions, draft_of, seal
@@ -187,3 +188,29 @@ def _after_transaction_end(session: Session, scope: SessionTransaction) -> None:
         for state in (*scope._dirty, *scope._deleted):
             if enqueued := journal.enqueued.get(state):
                 enqueued[:] = [(recorded, entry) for recorded, entry in enqueued if entry.live]
+
+
+_plain_merge = Session._merge
+
+
+@wraps(_plain_merge)
+def _merge(session: Session, state: InstanceState[Any], *arguments: Any, **options: Any) -> Any:
+    """Move an object's events to its merged copy, which is the one that gets saved."""
+    events = _events_of(state) if state.session is not session else []
+    if any(_is_deferred(each.subject) or _is_deferred(each.payload) for each in events):
+        raise TransactionError(
+            "this object has an event that is made by a function, which would see the original "
+            "and not its merged copy: record that event on the object that merge() returns"
+        )
+    merged = _plain_merge(session, state, *arguments, **options)
+    if events:
+        copy = instance_state(merged)
+        _journal(session).waiting[copy] = merged
+        copy.info.setdefault(_KEY, []).extend(events)
+        events.clear()
+        flag_dirty(merged)
+    return merged
+
+
+# No event announces a merge, and without this its events would be lost in silence.
+Session._merge = _merge  # type: ignore[method-assign, assignment]

@@ -275,3 +275,23 @@ def test_sqlmodel_and_dataclass_mappings(app):
             session.commit()
     sqlmodel.SQLModel.metadata.remove(Team.__table__)
     assert app.sent() == [1, 2, 1, 2]
+
+
+@on_sqlite
+def test_a_merge_moves_events_to_the_copy_that_is_saved(app):
+    cart = Cart(id=1, items=[Item(cart_id=1, name="ink")])
+    cart.record_event("carts.changed", 1)
+    cart.items[0].record_event("items.added", 2)
+    with app.Session.begin() as session:
+        session.merge(session.merge(cart))
+        session.merge(cart)
+    assert app.rows("topic") == [("carts.changed",), ("items.added",)]
+
+
+@on_sqlite
+def test_a_merge_refuses_an_event_that_would_read_the_original(app):
+    cart = Cart()
+    cart.record_event(lambda: Opened(cart.id))
+    with app.Session.begin() as session, pytest.raises(TransactionError, match="merge"):
+        session.merge(cart)
+    assert app.rows("topic") == []
