@@ -115,6 +115,8 @@ def _gather(stage, broker, dead):
         log = stage.folder / f"{worker.post.name}.log"
         lines = log.read_text().splitlines() if log.exists() else []
         mishaps += [line for line in lines if " CRITICAL " in line]
+        if worker in stage.producers:  # each locks one row, so only a relay could deadlock it
+            mishaps += [line for line in lines if "deadlock" in line.lower()]
     return Evidence(
         facts={row[0]: Fact(*row[1:]) for row in facts},
         deliveries=[*Journal(stage.folder).read(), *consumer.published(broker)],

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import asyncmy
+import asyncpg
+import pymysql
 from sqlalchemy import BigInteger, Column, Integer, MetaData, String, Table, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -15,7 +18,11 @@ from sa_outbox import configure_sqlite
 
 ACCOUNTS = 200
 STREAM = "feed"
-OUTAGES = (DBAPIError, OSError)
+# SQLAlchemy does not wrap what a driver raises while a connection is being set up.
+OUTAGES = (
+    *(DBAPIError, OSError, pymysql.OperationalError, asyncmy.errors.OperationalError),
+    *(asyncpg.PostgresConnectionError, asyncpg.InternalClientError),
+)
 
 metadata = MetaData()
 accounts = Table(
