@@ -26,7 +26,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 @options.as_json
 @with_admin
 def doctor(admin: "Admin", old_transaction: float, as_json: bool) -> int:
-    """Check the server, the driver, the schema, the relays and the topics."""
+    """Check the server, driver, schema, relays and topics."""
     from sa_outbox.cli import output
 
     findings = admin.doctor(old_transaction=old_transaction)

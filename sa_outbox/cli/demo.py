@@ -11,7 +11,7 @@ from sa_outbox.cli.dashboard import port
 )
 @port
 def demo(dashboard: bool, port: int) -> None:
-    """Place a few orders on a temporary SQLite file, and show what is sent."""
+    """Show a delivery, a rollback and a retry on SQLite."""
     from sa_outbox.cli import shop
 
     if not dashboard:

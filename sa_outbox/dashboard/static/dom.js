@@ -47,9 +47,11 @@ function patch(node, next) {
 /** Headings that end in ">" are over figures. */
 export function table(headings, rows, empty) {
   if (!rows.length) return h("p.empty", empty);
-  const cell = (tag, index, content) => h(headings[index].endsWith(">") ? `${tag}.figure` : tag, content);
+  const labels = headings.map((heading) => heading.replace(">", ""));
+  const cell = (tag, index, content) =>
+    h(headings[index].endsWith(">") ? `${tag}.figure` : tag, { "data-label": labels[index] }, content);
   return h("div.scroll", h("table",
-    h("thead", h("tr", headings.map((heading, i) => cell("th", i, heading.replace(">", ""))))),
+    h("thead", h("tr", labels.map((label, i) => cell("th", i, label)))),
     h("tbody", rows.map((row) => h("tr", row.map((content, i) => cell("td", i, content))))),
   ));
 }

@@ -5,7 +5,7 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFracti
 export const whole = (number) => Math.round(number).toLocaleString("en");
 export const brief = (number) => compact.format(number);
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const when = (time) => time && new Date(time).toLocaleString();
+export const when = (time) => time && new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 export const secondsBetween = (from, to) => (new Date(to) - new Date(from)) / 1000;
 
 export function span(seconds) {
