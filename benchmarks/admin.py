@@ -78,6 +78,7 @@ async def redriving(server):
         await change(outbox, engine, lambda c: c.seq > 0, state=DEAD, due_at=1, error="Reject")
         await grow(outbox, engine, DEAD_LETTERS)
         await harness.settle_down(engine)
+        await asyncio.gather(outbox.admin.stats(), outbox.admin.stats())  # opens two connections
         started, commits = time.perf_counter(), []
         redrive = asyncio.create_task(outbox.admin.redrive())
         while not redrive.done():

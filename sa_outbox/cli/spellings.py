@@ -28,7 +28,7 @@ _LONGEST = 100
 
 def duration(typed: str) -> float:
     """Seconds, from `90`, `5m`, `1.5 hours`, `1h 30m`, `01:30:00` or `PT5M`."""
-    text = typed.strip().lower()[:_LONGEST]
+    text = _tidied(typed).lower()
     if re.fullmatch(r"\s*\d+\s*M\s*|P(\d+Y)?\d+M.*", typed):
         raise ValueError(f"{typed!r} could be minutes or months: write 'min' or 'mo'")
     if re.search(r"\d,\d{3}(?!\d)", text):
@@ -46,13 +46,13 @@ def duration(typed: str) -> float:
     if not re.fullmatch(rf"({_PART}(,? and |,? +)?)+", text) or any(
         unit not in _SECONDS for _, unit in parts
     ):
-        raise ValueError(f"{typed[:_LONGEST]!r} is not a duration such as 30s, 5m, 1h30m or 7d")
+        raise ValueError(f"{typed!r} is not a duration such as 30s, 5m, 1h30m or 7d")
     return float(sum(float(number.replace(",", ".")) * _SECONDS[unit] for number, unit in parts))
 
 
 def moment(typed: str) -> datetime | float:
     """A time, local unless it names a zone, or a duration in seconds from now."""
-    text = " ".join(typed[:_LONGEST].split())
+    text = _tidied(typed)
     if re.fullmatch(_NUMBER, text):
         raise ValueError(f"{typed!r} has no unit: write '{text}m' or '{text}d', or a date")
     if re.fullmatch(r"\d+:\d\d(:\d\d)?", text):
@@ -69,6 +69,12 @@ def moment(typed: str) -> datetime | float:
     if re.fullmatch(rf"{_NUMBER}\s*[a-z]+", span, re.I):
         duration(span)  # which says what is wrong with it
     raise ValueError(f"{text!r} is not a time such as 2h, yesterday or '2030-01-31 14:00'")
+
+
+def _tidied(typed: str) -> str:
+    if len(typed) > _LONGEST:
+        raise ValueError(f"a duration or a time has up to {_LONGEST} characters")
+    return " ".join(typed.split())
 
 
 def _readings(text: str) -> set[datetime]:
