@@ -49,6 +49,7 @@ def change(
             _ask(f"{verbs[0]} {counted(count)} in {where}?")
         matched.append(count)
         if screen.is_terminal:
+            bar.update(task, total=count)
             bar.start()
         return True
 

@@ -1,15 +1,17 @@
 """How the admin's records look on a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from sa_outbox.admin import BlockedKey, Cause, FairnessKey, MessageDetail, Page, Stats, TopicStats
-from sa_outbox.admin.records import Counts
-from sa_outbox.cli.output import first_line, span, table, text
+from sa_outbox.admin.records import Counts, MessageSummary
+from sa_outbox.cli.output import console, first_line, span, table, text
 
 _COUNTS = ("Ready>", "In flight>", "Delayed>", "Held>", "Dead>", "Oldest>")
+_WIDE, _ID_WIDTH = 130, 36
 
 
 def overview(
@@ -23,13 +25,10 @@ def overview(
     if failing := [(t.topic, first_line(t.error)) for t in stats.topics if t.error]:
         yield table("Errors", ("Topic", "Error"), failing)
     if blocked:
-        yield table(
+        yield _messages(
             "Blocked ordering keys",
-            ("Key", "Behind>", "Head is", "Head", "Error"),
-            (
-                (k.head.ordering_key, k.waiting, k.reason, k.head.id, first_line(k.head.error))
-                for k in blocked
-            ),
+            ("Key", "Head is", "Behind>"),
+            ((key.head, [key.head.ordering_key, key.reason, key.waiting]) for key in blocked),
         )
     if tenants:
         rows = ([key.fairness_key, key.topic, *_counts(key)] for key in tenants)
@@ -66,11 +65,12 @@ def page(found: Page) -> Iterator[RenderableType]:
     if not found.messages:
         yield "No messages match."
         return
-    yield table(
+    now = datetime.now(UTC)
+    yield _messages(
         None,
-        ("Id", "Topic", "State", "Tries>", "Written", "Error"),
+        ("Topic", "State", "Tries>", "Age>"),
         (
-            (m.id, m.topic, m.state, m.attempts, m.created_at, first_line(m.error))
+            (m, [m.topic, m.state, m.attempts, span(max(0, (now - m.created_at).total_seconds()))])
             for m in found.messages
         ),
     )
@@ -100,6 +100,22 @@ def message(found: MessageDetail) -> RenderableType:
     sheet = table(None, ("", ""), (field for field in fields.items() if field[1] is not None))
     sheet.show_header = False
     return sheet
+
+
+def _messages(
+    title: str | None, headings: Sequence[str], rows: Iterable[tuple[MessageSummary, list[object]]]
+) -> RenderableType:
+    """Cells between each message's id and its error, which on a narrow terminal share a column."""
+    if console().width >= _WIDE:
+        wide = ([m.id, *cells, first_line(m.error)] for m, cells in rows)
+        return table(title, ("Id", *headings, "Error"), wide)
+    stacked = (
+        [text(m.id) + text(f"\n{first_line(m.error)}" if m.error else "", "red"), *cells]
+        for m, cells in rows
+    )
+    narrow = table(title, ("Id and error", *headings), stacked)
+    narrow.columns[0].width = _ID_WIDTH
+    return narrow
 
 
 def _counts(counts: Counts) -> list[object]:
