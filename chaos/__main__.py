@@ -44,6 +44,7 @@ def main(context):
 @click.option("--messages", type=click.IntRange(1), help="At least this many. [default: full]")
 @click.option("--faults", type=click.IntRange(1), help="This many. [default: full]")
 @click.option("--gap", default=Plan.gap, type=_POSITIVE, help="Mean seconds between faults.")
+@click.option("--rate", type=_POSITIVE, help="Messages a second. [default: to suit the faults]")
 @click.option("--lease", default=Plan.lease, type=_POSITIVE)
 @click.option("--longest-fault", default=Plan.longest_fault, type=_POSITIVE)
 @click.option("--only", multiple=True, type=click.Choice(_KINDS), help="Only this kind of fault.")

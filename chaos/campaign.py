@@ -15,7 +15,7 @@ from chaos.shop import Journal
 from chaos.stage import Stage
 from sa_outbox.store.tables import DEAD, PARKED
 
-_MOST_BACKLOG = 8
+_MOST_BACKLOG = 4
 """Producers pause while the outbox holds more than this many seconds of their load."""
 
 
