@@ -49,15 +49,16 @@ async def shop(kind):
 
 
 async def added_milliseconds(samples):
-    """The median of each kind of transaction, less that of a bare one. They take turns."""
+    """The median of each kind of transaction, less that of a bare one. They take turns of 30."""
     async with AsyncExitStack() as stack:
         shops = {k: (await stack.enter_async_context(shop(k)))[2] for k in KINDS.values()}
         times = {(kind, sends): [] for kind in shops for sends in (BARE, *SENDS.values())}
-        for _ in range(WARM_UP + samples):
+        for _ in range(1 + samples // WARM_UP):
             for (kind, sends), taken in times.items():
-                started = time.perf_counter()
-                await shops[kind](*sends)
-                taken.append((time.perf_counter() - started) * 1000)
+                for _ in range(WARM_UP):
+                    started = time.perf_counter()
+                    await shops[kind](*sends)
+                    taken.append((time.perf_counter() - started) * 1000)
     medians = {case: statistics.median(taken[WARM_UP:]) for case, taken in times.items()}
     return {(kind, n): median - medians[kind, BARE] for (kind, n), median in medians.items()}
 

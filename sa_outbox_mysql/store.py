@@ -106,7 +106,9 @@ class MySQLStore(RelationalOutboxStore):
             raise SchemaError(f"{name} {found} is too old: use {needed} or later")
 
     def adopt(self, connection: Connection) -> None:
-        connection.exec_driver_sql(f"SET SESSION wait_timeout = {FROZEN_AFTER}")
+        connection.exec_driver_sql(
+            f"SET SESSION wait_timeout = {FROZEN_AFTER}, net_write_timeout = {FROZEN_AFTER}"
+        )
 
     def warnings(self, connection: Connection, old_after: float) -> list[str]:
         try:

@@ -13,20 +13,16 @@ from sqlalchemy import (
     CursorResult,
     FromClause,
     Insert,
-    Integer,
     String,
     Table,
-    TableValuedAlias,
     Text,
     any_,
     bindparam,
-    func,
     select,
     text,
-    true,
     tuple_,
 )
-from sqlalchemy.dialects.postgresql import ARRAY, insert
+from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
@@ -39,9 +35,11 @@ from sa_outbox.store.base import (
     Query,
     RelationalOutboxStore,
     Rows,
+    Terms,
     built_once,
 )
-from sa_outbox_postgres import hops
+from sa_outbox_postgres import fetching, hops
+from sa_outbox_postgres.arrays import Array, unnest
 from sa_outbox_postgres.migration_lock import migration_lock
 from sa_outbox_postgres.notifications import ListenNotify
 
@@ -53,6 +51,7 @@ _SETTINGS = {
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
     "idle_in_transaction_session_timeout": f"{FROZEN_AFTER}s",
+    "tcp_user_timeout": f"{FROZEN_AFTER}s",  # for a relay that froze in the middle of a result
 }
 _MOST_ARRAY_BYTES = 16 * 1024 * 1024
 _HASTY = {"synchronous_commit": "off"}
@@ -76,7 +75,8 @@ class PostgresStore(RelationalOutboxStore):
     clock_sql = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT)"
     default_port = 5432
     chunk_size = 10_000
-    fetches_per_claim = 250
+    fetches_per_claim = 125
+    can_fetch_leasing = True
     notifications: ListenNotify
 
     def __init__(self, *, schema: str | None = None, table_prefix: str = "outbox_") -> None:
@@ -94,7 +94,7 @@ class PostgresStore(RelationalOutboxStore):
 
     def among(self, column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
         item = Text() if isinstance(column.type, String) else BigInteger()
-        return column == any_(bindparam(name, type_=_Array(item)))
+        return column == any_(bindparam(name, type_=Array(item)))
 
     def beyond(
         self, columns: Sequence[ColumnElement[Any]], values: Sequence[ColumnElement[Any]]
@@ -132,6 +132,9 @@ class PostgresStore(RelationalOutboxStore):
             _set(connection, _SETTINGS | _HASTY, local=False)
             connection.info[_ADOPTED] = usual
 
+    def needs_begin(self, connection: Connection) -> bool:
+        return _ADOPTED not in connection.info
+
     def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:
         usual = connection.info.get(_ADOPTED)
         if usual is None:
@@ -163,12 +166,26 @@ class PostgresStore(RelationalOutboxStore):
             return list(result.cursor.fetchall())
 
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
+        return self._run_fetch(connection, fetching.query(self, len(fetches) > 1), fetches, {})
+
+    def fetch_leasing(
+        self, connection: Connection, fetches: Sequence[Fetch], terms: Terms
+    ) -> list[Rows]:
+        query = fetching.leasing_query(self, len(fetches) > 1, terms.in_place)
+        return self._run_fetch(connection, query, fetches, terms._asdict())
+
+    def _run_fetch(
+        self, connection: Connection, query: Query, fetches: Sequence[Fetch], more: dict[str, Any]
+    ) -> list[Rows]:
         if len(fetches) <= 1:
-            return super().fetch_locked(connection, fetches)
-        arrays = dict(zip(Fetch._fields, map(list, zip(*fetches, strict=True)), strict=True))
+            return [self.rows(connection.execute(query, f.parameters() | more)) for f in fetches]
+        arrays = dict(
+            zip(fetches[0].parameters(), map(list, zip(*fetches, strict=True)), strict=True)
+        )
         found: list[list[Sequence[Any]]] = [[] for _ in fetches]
-        rows = self.rows(connection.execute(self._lateral_fetch(), arrays))
-        for position, group in groupby(rows, key=itemgetter(-1)):
+        for position, group in groupby(
+            self.rows(connection.execute(query, arrays | more)), itemgetter(-1)
+        ):
             found[position - 1] += group
         return list(found)
 
@@ -188,37 +205,13 @@ class PostgresStore(RelationalOutboxStore):
         messages = self.tables.messages
         # As plain text, since a cast to VARCHAR would cut a long value short in silence.
         types = {n: Text() if isinstance(t := messages.c[n].type, String) else t for n in names}
-        *columns, position = _unnest(types, "all_").c
+        *columns, position = unnest(types, "all_").c
         return insert(messages).from_select(names, select(*columns).order_by(position))
-
-    @built_once
-    def _lateral_fetch(self) -> Query:
-        types: list[Any] = [BigInteger(), Text(), Text(), BigInteger(), Integer()]
-        wanted = _unnest(dict(zip(Fetch._fields, types, strict=True)))
-        *where, limit, position = wanted.c
-        rows = self.fetch_query(*where).limit(limit).correlate(wanted).lateral("fetched")
-        return select(rows, position).select_from(wanted.join(rows, true()))
-
-
-class _Array(ARRAY[Any]):
-    """An array of plain values, which need no pass over them in Python."""
-
-    cache_ok = True
-
-    def bind_processor(self, dialect: object) -> None:
-        return None
 
 
 def _set(connection: Connection, settings: Mapping[str, str], *, local: bool) -> None:
     calls = (f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
     connection.exec_driver_sql("SELECT " + ", ".join(calls)).close()
-
-
-def _unnest(types: Mapping[str, Any], prefix: str = "") -> TableValuedAlias:
-    """A table whose columns are bound as arrays, and whose rows are numbered by `position`."""
-    arrays = [bindparam(prefix + name, type_=_Array(type_)) for name, type_ in types.items()]
-    rows = func.unnest(*(array.cast(array.type) for array in arrays))
-    return rows.table_valued(*types, with_ordinality="position").render_derived("given")
 
 
 def _sqlstate(error: DBAPIError) -> str | None:

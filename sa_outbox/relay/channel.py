@@ -28,14 +28,13 @@ PATIENCE = 20.0
 class Channel:
     """Runs one transaction at a time: in a greenlet for an async driver, else in its own thread."""
 
-    def __init__(
-        self, engine: Engine, store: RelationalOutboxStore, *, autocommit: bool = False
-    ) -> None:
+    def __init__(self, engine: Engine, store: RelationalOutboxStore) -> None:
         # A fresh pool keeps the application's way of connecting: arguments, creator and events.
         self._engine = Engine(
             engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=True
         )
-        self._store, self._autocommit = store, autocommit
+        self._store = store
+        self._autocommits = False
         self._connection: Connection | None = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
         self._running: asyncio.Future[Any] | None = None
@@ -54,10 +53,16 @@ class Channel:
         *,
         writes: bool,
         durable: bool = True,
+        single: bool = False,
         patience: float = PATIENCE,
     ) -> T:
         """Commit `work`. After an error or a cancellation, the channel can only be closed."""
-        running = self._start(lambda: self._transact(work, writes, durable))
+
+        def commit(connection: Connection) -> T:
+            self._set_autocommit(connection, single and not self._store.needs_begin(connection))
+            return transact(self._store, connection, work, writes=writes, durable=durable)
+
+        running = self._start(lambda: self._connected(commit))
         self._running = running
         await asyncio.wait([running], timeout=patience)
         if not running.done():
@@ -103,10 +108,10 @@ class Channel:
             except BaseException as error:
                 result.set_exception(error)
 
-    def _transact(self, work: Callable[[Connection], T], writes: bool, durable: bool) -> T:
+    def _connected(self, commit: Callable[[Connection], T]) -> T:
         if self._connection is not None:
             try:
-                return transact(self._store, self._connection, work, writes=writes, durable=durable)
+                return commit(self._connection)
             except DBAPIError as error:
                 # The server may have closed it while it was idle, which is no outage.
                 if not error.connection_invalidated:
@@ -116,9 +121,19 @@ class Channel:
         isolate(self._store, connection)
         self._store.adopt(connection)
         connection.commit()
-        if self._autocommit:  # for single statements, which then take one round trip
-            connection.execution_options(isolation_level="AUTOCOMMIT")
-        return transact(self._store, connection, work, writes=writes, durable=durable)
+        self._autocommits = False
+        return commit(connection)
+
+    def _set_autocommit(self, connection: Connection, wanted: bool) -> None:
+        """It saves a single statement two round trips."""
+        if wanted != self._autocommits:
+            # Not through `execution_options`, which would keep a callback for every change.
+            driver = connection.connection.dbapi_connection
+            assert driver is not None
+            connection.dialect.set_isolation_level(
+                driver, "AUTOCOMMIT" if wanted else "READ COMMITTED"
+            )
+            self._autocommits = wanted
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None

@@ -9,10 +9,10 @@ from sqlalchemy import Connection
 from sa_outbox.options import micros
 from sa_outbox.relay.consumer import Consumer
 from sa_outbox.relay.gate import Gate, Room
-from sa_outbox.relay.jobs import Job, Lease
+from sa_outbox.relay.jobs import SUSPECT_AFTER, Job, Lease
 from sa_outbox.relay.schedule import Portion, Schedule, interleave
 from sa_outbox.store import moves, permits
-from sa_outbox.store.base import INLINE_BYTES, RelationalOutboxStore
+from sa_outbox.store.base import INLINE_BYTES, RelationalOutboxStore, Rows, Terms
 from sa_outbox.store.presence import TopicSettings
 from sa_outbox.store.rows import COLUMNS, Flow, Offers, offer
 from sa_outbox.store.tables import PARKED
@@ -33,6 +33,30 @@ class Claimer:
     def __init__(self, store: RelationalOutboxStore, consumer: Consumer) -> None:
         self._store, self._consumer = store, consumer
         self.schedule = Schedule(store)
+        self._all_were_plain = True
+
+    def expects_plain(self, room: Room, settings: TopicSettings) -> bool:
+        """Whether `claim_plain` will probably do."""
+        consumer = self._consumer
+        gated = (
+            consumer.throttles or consumer.max_per_fairness_key or room.suspect or settings.leases
+        )
+        return self._store.can_fetch_leasing and self._all_were_plain and not gated
+
+    def claim_plain(self, connection: Connection, room: Room, settings: TopicSettings) -> Claim:
+        """Fetch and lease in one statement. Rows that need the gate stay for the next claim."""
+        portions = self.schedule.plan(connection, room.messages, settings.paused, suspects=False)
+        for portion in portions:
+            portion.extra = 0
+        lease = Lease(moves.new_token(), self._consumer.lease, monotonic())
+        terms = Terms(lease.token, micros(lease.span), room.is_brisk, SUSPECT_AFTER)
+        fetches = [portion.fetch for portion in portions]
+        jobs, left = self._read(portions, self._store.fetch_leasing(connection, fetches, terms))
+        if left:
+            jobs = [job for job in jobs if job.seq not in left]
+        lease.cover(jobs)
+        self.schedule.account(portions, set(), left)
+        return Claim(jobs, [lease] if jobs else [])
 
     def claim(self, connection: Connection, room: Room, settings: TopicSettings) -> Claim:
         store, consumer, schedule = self._store, self._consumer, self.schedule
@@ -44,30 +68,39 @@ class Claimer:
         at_cap: list[Flow] = []
         if consumer.max_per_fairness_key:
             portions = self._within_cap(connection, portions, consumer.max_per_fairness_key, at_cap)
-        self._fetch(connection, portions)
+        jobs, _ = self._read(portions, store.fetch(connection, [p.fetch for p in portions]))
 
         gate = Gate(store, connection, consumer.throttles, room)
-        gate.sort(interleave(portions))
+        gate.sort(jobs)
         in_place = room.is_brisk and not quotas and not gate.met_keys
         leases = self._lease(connection, gate.leased, settings, gate.permits_until, in_place)
         if large := {job.seq: job for job in gate.leased if job.size > INLINE_BYTES}:
             for seq, body in moves.bodies(store, connection, list(large)).items():
                 large[seq].body = body
-        for state, jobs in gate.aside.items():
-            moves.move(store, connection, [job.seq for job in jobs], state)
+        for state, held in gate.aside.items():
+            moves.move(store, connection, [job.seq for job in held], state)
 
         aside = {job.seq for jobs in gate.aside.values() for job in jobs}
         schedule.account(portions, aside, gate.left)
         self._follow(gate, portions)
         return Claim(gate.leased, leases, len(aside), gate.closed_until, at_cap)
 
-    def _fetch(self, connection: Connection, portions: list[Portion]) -> None:
-        fetched = self._store.fetch(connection, [portion.fetch for portion in portions])
+    def _read(self, portions: list[Portion], fetched: list[Rows]) -> tuple[list[Job], set[int]]:
+        """The jobs in the order of their turns, and the `seq`s of those that are not plain."""
         for portion, rows in zip(portions, fetched, strict=True):
             flow = portion.tenant.flow
             portion.jobs = [Job(*row[:COLUMNS], flow) for row in rows]  # type: ignore[call-arg]
             if rows:
                 portion.tenant.weight = max(1, portion.jobs[-1].weight)
+        jobs = interleave(portions)
+        others = {
+            job.seq
+            for job in jobs
+            if job.order_hash is not None or job.crashes >= SUSPECT_AFTER or job.size > INLINE_BYTES
+        }
+        if jobs:
+            self._all_were_plain = not others
+        return jobs, others
 
     def _within_cap(
         self, connection: Connection, portions: list[Portion], cap: int, at_cap: list[Flow]
@@ -104,14 +137,10 @@ class Claimer:
                 by_span[settings.leases.get(job.flow[1], default)].append(job)
         leases = []
         for span, group in by_span.items():
-            now, seconds, seqs = monotonic(), span / 1e6, [job.seq for job in group]
-            token = moves.new_token()
-            moves.lease(self._store, connection, seqs, token, span, in_place=in_place)
-            lease = Lease(
-                token, seconds, now, set(seqs), now + seconds, now + seconds / 3, permits_until
-            )
-            for job in group:
-                job.token, job.lease = token, lease
+            lease = Lease(moves.new_token(), span / 1e6, monotonic(), permits_until)
+            seqs = [job.seq for job in group]
+            moves.lease(self._store, connection, seqs, lease.token, span, in_place=in_place)
+            lease.cover(group)
             leases.append(lease)
         return leases
 

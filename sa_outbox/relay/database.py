@@ -24,9 +24,14 @@ class Database(ABC):
 
     @abstractmethod
     async def run(
-        self, work: Callable[[Connection], T], *, writes: bool, durable: bool = True
+        self,
+        work: Callable[[Connection], T],
+        *,
+        writes: bool,
+        durable: bool = True,
+        single: bool = False,
     ) -> T:
-        """Commit `work`, which may be run more than once."""
+        """Commit `work`, which may be run more than once. `single`: one statement does it all."""
 
     async def close(self) -> None:  # noqa: B027
         pass
@@ -45,16 +50,21 @@ class OwnConnections(Database):
         self._write_from = 0.0
 
     async def run(
-        self, work: Callable[[Connection], T], *, writes: bool, durable: bool = True
+        self,
+        work: Callable[[Connection], T],
+        *,
+        writes: bool,
+        durable: bool = True,
+        single: bool = False,
     ) -> T:
         if not (writes and self.store.single_writer):
-            return await self._run(work, writes, durable)
+            return await self._run(work, writes, durable, single)
         async with self._writer:
             if (pause := self._write_from - monotonic()) > 0.001:
                 await asyncio.sleep(pause)
             started = monotonic()
             try:
-                return await self._run(work, writes, durable)
+                return await self._run(work, writes, durable, single)
             finally:
                 # Waiting writers poll for the lock, so they need gaps in which to find it free.
                 self._write_from = monotonic() + min((monotonic() - started) / 3, 0.1)
@@ -65,13 +75,17 @@ class OwnConnections(Database):
         if self._closing:
             await asyncio.wait(self._closing)
 
-    async def _run(self, work: Callable[[Connection], T], writes: bool, durable: bool) -> T:
+    async def _run(
+        self, work: Callable[[Connection], T], writes: bool, durable: bool, single: bool
+    ) -> T:
         async with self._slots:
             while self._idle and monotonic() - self._idle[0].used_at > FROZEN_AFTER - 1:
                 self._retire(self._idle.pop(0))
             channel = self._idle.pop() if self._idle else Channel(self._engine, self.store)
             try:
-                result = await channel.run(work, writes=writes, durable=durable, patience=PATIENCE)
+                result = await channel.run(
+                    work, writes=writes, durable=durable, single=single, patience=PATIENCE
+                )
             except BaseException:
                 self._retire(channel)
                 raise
@@ -93,7 +107,12 @@ class BorrowedConnection(Database):
         self.turn = asyncio.Lock()
 
     async def run(
-        self, work: Callable[[Connection], T], *, writes: bool, durable: bool = True
+        self,
+        work: Callable[[Connection], T],
+        *,
+        writes: bool,
+        durable: bool = True,
+        single: bool = False,
     ) -> T:
         def call() -> T:
             if self._connection.in_transaction():

@@ -1,7 +1,8 @@
 """A claimed message in memory, with the lease and the run that it belongs to."""
 
+import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -23,12 +24,20 @@ class Lease:
     token: int
     span: float
     taken_at: float
-    seqs: set[int]
+    permits_until: float = math.inf
+    seqs: set[int] = field(default_factory=set)
     """Those not settled yet."""
-    good_until: float
-    """No later than the database's own deadline, as it is counted from before the statement."""
-    renew_at: float
-    permits_until: float
+    good_until: float = field(init=False)
+    """No later than the database's own deadline, as `taken_at` is from before the statement."""
+    renew_at: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.good_until, self.renew_at = self.taken_at + self.span, self.taken_at + self.span / 3
+
+    def cover(self, jobs: list["Job"]) -> None:
+        self.seqs = {job.seq for job in jobs}
+        for job in jobs:
+            job.token, job.lease = self.token, self
 
 
 class Run(msgspec.Struct, gc=False, eq=False):

@@ -186,8 +186,11 @@ class Lane:
         self._claiming, started, claim = True, monotonic(), Claim()
         try:
             if room.suspect or claimer.schedule.due_at() <= started:
+                single = claimer.expects_plain(room, shared.settings)
+                work = claimer.claim_plain if single else claimer.claim
                 claim = await shared.database.run(
-                    partial(claimer.claim, room=room, settings=shared.settings),
+                    partial(work, room=room, settings=shared.settings),
+                    single=single,
                     writes=True,
                     # A lost claim only means a repeat after a crash; a lost permit breaks a limit.
                     durable=bool(self.consumer.throttles),

@@ -64,7 +64,7 @@ class Notifier:
 
     async def _serve(self) -> None:
         assert self._store.notifications is not None
-        connect = partial(Channel, self._engine, self._store, autocommit=True)
+        connect = partial(Channel, self._engine, self._store)
         channel, signal, failing = connect(), Signal(), False
         self._signal = signal
         while (
@@ -76,7 +76,9 @@ class Notifier:
                 continue
             self._pending = False
             try:
-                await channel.run(self._store.notifications.send, writes=False, durable=False)
+                await channel.run(
+                    self._store.notifications.send, writes=False, durable=False, single=True
+                )
                 failing = False
             except Exception as error:
                 if not failing:

@@ -84,7 +84,7 @@ class Pullers(Workers):
     def watch(self, now: float) -> float:
         out = list(self._out.values())
         for job, started, deadline in out:
-            if deadline <= now and self._out.pop(id(job), None):
+            if deadline <= now and self._out.pop(id(job), None) is not None:
                 self._expire(job, started)
         return min((deadline for _, _, deadline in out if deadline > now), default=math.inf)
 

@@ -20,7 +20,7 @@ from sa_outbox.store.tables import SUSPECT
 
 PAGE = 1000
 """A topic with more fairness keys than this is served a page of keys at a time."""
-_ROUNDS_PER_PAGE = 8
+_ROUNDS_PER_PAGE = 16
 _SIFT = 1000
 
 

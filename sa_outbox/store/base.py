@@ -71,6 +71,10 @@ class Fetch(NamedTuple):
     after_seq: int
     limit: int
 
+    def parameters(self) -> dict[str, Any]:
+        # An UPDATE in the same statement would assign a parameter that has a column's name.
+        return {f"fetch_{name}": value for name, value in self._asdict().items()}
+
 
 class Front(NamedTuple):
     """The oldest message of one fairness key, in the order of the queue index."""
@@ -82,6 +86,15 @@ class Front(NamedTuple):
     weight: int
     crowded: bool = False
     """Whether the topic has further fairness keys in this state; only `queues` tells."""
+
+
+class Terms(NamedTuple):
+    """Of a lease taken by a fetch."""
+
+    held: int
+    span: int
+    in_place: bool
+    crashes_below: int
 
 
 def check_names(schema: str | None, table_prefix: str) -> None:
@@ -123,6 +136,7 @@ class RelationalOutboxStore(ABC):
     """The most fetches in one claim; each is a statement unless `fetch_locked` joins them."""
     single_writer: ClassVar[bool] = False
     """Whether any write shuts out all other writers."""
+    can_fetch_leasing: ClassVar[bool] = False
     table_options: ClassVar[Mapping[str, Any]] = {}
     serial_options: ClassVar[Mapping[str, Any]] = {}
     """Table options that keep `serial_type` from reusing a value."""
@@ -224,6 +238,10 @@ class RelationalOutboxStore(ABC):
     def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:  # noqa: B027
         """Set up one of the outbox's transactions. One not `durable` may be lost in a crash."""
 
+    def needs_begin(self, connection: Connection) -> bool:
+        """Whether even a single statement relies on what `begin` sets up."""
+        return True
+
     def churn_sql(self, table: str) -> Sequence[str]:
         """DDL that suits a table, named as in SQL, to rows that live for moments."""
         return ()
@@ -259,8 +277,18 @@ class RelationalOutboxStore(ABC):
 
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         """For each fetch, rows that begin with the columns of `fetch_query`."""
-        query = self._single_fetch()
-        return [self.rows(connection.execute(query, fetch._asdict())) for fetch in fetches]
+        query = self.single_fetch()
+        return [self.rows(connection.execute(query, fetch.parameters())) for fetch in fetches]
+
+    def fetch_leasing(
+        self, connection: Connection, fetches: Sequence[Fetch], terms: Terms
+    ) -> list[Rows]:
+        """Fetch and lease in one statement, which needs no transaction.
+
+        It leases the rows with no ordering key, few enough crashes and an inline body. It is
+        optional, and called only where `can_fetch_leasing` is set.
+        """
+        raise NotImplementedError
 
     def queues(self, connection: Connection, lowest: int, highest: int) -> list[Front]:
         """The first front of each topic in each of these states, hopping over all the rest."""
@@ -435,14 +463,14 @@ class RelationalOutboxStore(ABC):
         return self.pinned(query, messages, self.tables.queue_index)
 
     @built_once
-    def _single_fetch(self) -> Query:
+    def single_fetch(self) -> Query:
         c = self.tables.messages.c
         return self.fetch_query(
-            bindparam("state", type_=BigInteger),
-            bindparam("topic", type_=c.topic.type),
-            bindparam("fairness_key", type_=c.fairness_key.type),
-            bindparam("after_seq", type_=BigInteger),
-        ).limit(bindparam("limit", type_=Integer))
+            bindparam("fetch_state", type_=BigInteger),
+            bindparam("fetch_topic", type_=c.topic.type),
+            bindparam("fetch_fairness_key", type_=c.fairness_key.type),
+            bindparam("fetch_after_seq", type_=BigInteger),
+        ).limit(bindparam("fetch_limit", type_=Integer))
 
     @built_once
     def _now(self) -> Query:

@@ -75,15 +75,20 @@ def after(store: RelationalOutboxStore, name: str) -> Any:
     return store.clock + bindparam(name, type_=BigInteger)
 
 
+def leasing(store: RelationalOutboxStore, rows: Update, in_place: bool) -> Update:
+    """Make an UPDATE lease its rows to the token bound as `held`, for `span`."""
+    state = {} if in_place else {"state": LEASED}
+    return _taking(store, rows, token=bindparam("held"), lease_until=after(store, "span"), **state)
+
+
 @built_once
 def _lease(store: RelationalOutboxStore, in_place: bool) -> Update:
-    state = {} if in_place else {"state": LEASED}
-    return _taking(store, token=bindparam("held"), lease_until=after(store, "span"), **state)
+    return leasing(store, store.updating(), in_place)
 
 
-def _taking(store: RelationalOutboxStore, **values: Any) -> Update:
+def _taking(store: RelationalOutboxStore, rows: Update, **values: Any) -> Update:
     # MySQL assigns from left to right, and the count must see the old token.
-    return store.updating().ordered_values(("crashes", store.crashes_by_now()), *values.items())
+    return rows.ordered_values(("crashes", store.crashes_by_now()), *values.items())
 
 
 @built_once
@@ -93,7 +98,9 @@ def _renew(store: RelationalOutboxStore) -> Update:
 
 @built_once
 def _move(store: RelationalOutboxStore) -> Update:
-    return _taking(store, state=bindparam("to"), due_at=None, token=None, lease_until=None)
+    return _taking(
+        store, store.updating(), state=bindparam("to"), due_at=None, token=None, lease_until=None
+    )
 
 
 @built_once

@@ -1,0 +1,35 @@
+"""A claim's fetches as one statement, which can also take the lease."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Integer, Text, any_, bindparam, func, select, true, update
+
+from sa_outbox.store import moves
+from sa_outbox.store.base import INLINE_BYTES, Fetch, Query, RelationalOutboxStore, built_once
+from sa_outbox_postgres.arrays import unnest
+
+
+@built_once
+def query(store: RelationalOutboxStore, several: bool) -> Query:
+    """For several fetches, each row ends with its fetch's position, counted from 1."""
+    if not several:
+        return store.single_fetch()
+    types: list[Any] = [BigInteger(), Text(), Text(), BigInteger(), Integer()]
+    wanted = unnest(dict(zip(Fetch._fields, types, strict=True)), "fetch_")
+    *where, limit, position = wanted.c
+    rows = store.fetch_query(*where).limit(limit).correlate(wanted).lateral("fetched")
+    return select(rows, position).select_from(wanted.join(rows, true()))
+
+
+@built_once
+def leasing_query(store: RelationalOutboxStore, several: bool, in_place: bool) -> Query:
+    # Materialized, or a planner could run the limited fetch more than once and lease too many.
+    found = query(store, several).cte("found").prefix_with("MATERIALIZED")
+    plain = select(found.c.seq).where(
+        found.c.order_hash.is_(None),
+        found.c.crashes < bindparam("crashes_below", type_=Integer),
+        found.c.size <= INLINE_BYTES,
+    )
+    messages = store.tables.messages
+    rows = update(messages).where(messages.c.seq == any_(func.array(plain.scalar_subquery())))
+    return select(found).add_cte(moves.leasing(store, rows, in_place).cte("leased"))
