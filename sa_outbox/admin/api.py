@@ -30,7 +30,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Work = Callable[Concatenate[RelationalOutboxStore, Connection, P], T]
 
-BATCH = 1000
+BATCH = 5000
 MOST_LISTED = 1000
 
 
@@ -214,8 +214,8 @@ class BaseAdmin:
             if progress:
                 progress(start + len(batch), len(seqs))
             if self._outbox.store.single_writer and start + BATCH < len(seqs):
-                # Other writers poll for the lock, and would never find it free.
-                self._rest(min(time.monotonic() - began, 0.1))
+                # Writers poll for the lock, at up to half the time that they have waited.
+                self._rest(0.005 + min((time.monotonic() - began) / 2, 0.1))
         return changed
 
     def _rest(self, span: float) -> None:
