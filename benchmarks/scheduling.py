@@ -47,7 +47,7 @@ async def last_small_tenant(server):
 async def past_held(options, held, count):
     """The rate of other messages, once a relay has seen the held ones."""
     throttled, ordered = "headers" in options, "ordering_key" in options
-    # A throttled lane claims only for free workers, so it needs more of them to be quick.
+    # This lane claims only for its free workers, so it needs more of them to be quick.
     policies = {"throttles": [DAILY], "concurrency": 500} if throttled else {}
 
     logging.getLogger("sa_outbox").setLevel(logging.CRITICAL)  # the dead message is intended

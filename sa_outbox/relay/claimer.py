@@ -1,5 +1,6 @@
 """The claim transaction: plan, fetch, sort, lease."""
 
+import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from time import monotonic
@@ -110,7 +111,8 @@ class Claimer:
             if self._consumer.pattern.matches(topic):
                 busy[fairness_key] += count
         room = {key: cap - count for key, count in busy.items()}
-        for portion in portions:
+        # At its cap a tenant leaves the rotation, so chance decides which of its topics is next.
+        for portion in random.sample(portions, len(portions)):
             if not (key := portion.tenant.flow[2]):
                 continue
             portion.share, portion.extra = min(portion.share, max(room.get(key, cap), 0)), 0

@@ -145,7 +145,10 @@ class Courier:
         else:
             try:
                 job.message = self._open(job)
-                return not (behind and self._goes_alone(job))
+                if behind and self._goes_alone(job):
+                    return False
+                job.permits = ()
+                return True
             except Exception as error:
                 outcome = self._dead(f"it cannot be decoded: {failures.describe(error)}")
         if not behind:

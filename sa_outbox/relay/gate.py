@@ -17,6 +17,7 @@ from sa_outbox.store.permits import Bucket
 from sa_outbox.store.rows import envelope_or_blank
 from sa_outbox.store.tables import PARKED, SUSPECT
 
+_LONGEST_REST = 30.0  # another relay may give a permit back
 _LEASE, _LEAVE = -(2**63), 2**63  # verdicts that are not a state to move to
 
 
@@ -84,7 +85,9 @@ class Gate:
         self.permits_until = started + self._room.lapse
         permits.save(self._store, self._connection, buckets, now + micros(self._room.lapse))
         for bucket in self._spent.values():
-            reopens = self.reopens[bucket.id] = loaded + (bucket.grants[0][0] - now) / 1e6
+            reopens = self.reopens[bucket.id] = loaded + min(
+                (bucket.grants[0][0] - now) / 1e6, _LONGEST_REST
+            )
             if not bucket.throttle.key:
                 self.closed_until = max(self.closed_until, reopens)
 
@@ -127,6 +130,7 @@ class Gate:
             return _LEAVE
         for bucket in buckets:
             bucket.taken += 1
+        job.permits = buckets
         self._suspects_left -= places
         return _LEASE
 

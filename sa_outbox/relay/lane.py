@@ -118,6 +118,8 @@ class Lane:
         if self._at_cap or (self._claiming and self.consumer.max_per_fairness_key):
             self._below_cap |= {job.flow[2] for job in jobs}
             self._offer_below_cap()
+        if self._closed_until and any(job.permits for job in jobs):
+            self._closed_until = 0  # they were given back
         if self._suspects:
             self._suspects -= sum(job.is_suspect for job in jobs)
             if not self._suspects:

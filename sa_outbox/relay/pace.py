@@ -17,6 +17,9 @@ class Pace:
 
     def __init__(self, consumer: Consumer) -> None:
         self._window = min((throttle.per for throttle in consumer.throttles), default=None)
+        self._most_ahead = min(
+            [_MOST_AHEAD, *(t.limit / t.per * _HORIZON for t in consumer.throttles)]
+        )
         self._run_in_batch = (consumer.batch_size or 1) if consumer.runs else 1
         self._first_claim = consumer.concurrency * (consumer.batch_size or 1)
         self._messages, self._seconds = 0, 0.0
@@ -49,18 +52,18 @@ class Pace:
 
     def ahead_per_worker(self) -> float:
         """How many messages one worker gets through while the next claims come in."""
-        if self._window is not None:  # permits are for free workers only
-            return 0
         if self._messages:
             latest = self._seconds / self._messages
             self._messages, self._seconds = 0, 0.0
             known = min(self._per_message, 8 * latest)  # so that one stall is soon forgotten
             self._per_message = (known + latest) / 2
         horizon = min(max(_HORIZON, 3 * self._claim_seconds), 0.5)
+        if self._window is not None:  # a permit needs a worker that is free well before it lapses
+            horizon = min(horizon, self.lapse() / 4)
         return min(horizon / max(self._per_message, 1e-7), _MOST_AHEAD)
 
     def ahead(self, workers: int) -> int:
-        return int(min(self.ahead_per_worker() * workers, _MOST_AHEAD))
+        return int(min(self.ahead_per_worker() * workers, self._most_ahead))
 
     def longest_run(self) -> int:
         """How many of one key to hold. They occupy one worker, so more would crowd out others."""

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 
 from sqlalchemy import Connection
@@ -40,6 +39,7 @@ class Settler:
         self._receipts: dict[tuple[int, int], asyncio.Future[bool]] = {}
         self._delivered: list[Job] = []
         self._returned: list[tuple[Job, Outcome]] = []
+        self._tries = 0
         self.wanted = Signal()
 
     def receipt(self, job: Job) -> asyncio.Future[bool]:
@@ -109,25 +109,31 @@ class Settler:
         overdue = {
             token for token, lease in self._holdings.leases.items() if lease.good_until <= now
         }
-        settled = await shared.database.run(
-            partial(
-                settlement.settle,
+
+        def write(connection: Connection) -> settlement.Settled:
+            self._tries += 1
+            return settlement.settle(
                 self._store,
-                delivered=delivered,
-                returned=returned,
-                retention=shared.retention,
-                longest_run=self._pace.longest_run(),
+                connection,
+                delivered,
+                returned,
+                shared.retention,
+                longest_run=longest_run,
                 run_length=self._holdings.run_length,
                 verify=awaited,
                 overdue=[job for job in jobs if job.token in overdue] if overdue else (),
-            ),
-            writes=True,
-        )
+            )
+
+        longest_run = self._pace.longest_run()
+        settled = await shared.database.run(write, writes=True)
+        # A try whose reply was lost may have committed: then the rows are gone, and rightly so.
+        lost = {key for key in settled.lost if self._tries == 1 or key[1] in overdue}
+        self._tries = 0
         self._delivered, self._returned = [], []
         self._holdings.forget(jobs)
         for job in awaited:
             key = (job.seq, job.token)
-            self._receipts.pop(key).set_result(key not in settled.lost)
+            self._receipts.pop(key).set_result(key not in lost)
         if shared.observer:
             shared.observer.settled(delivered, returned)
         tally = shared.tally

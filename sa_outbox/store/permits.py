@@ -1,5 +1,6 @@
 """Throttle buckets. Each is a log of the permits granted, so that its window slides exactly."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -32,11 +33,18 @@ class Bucket:
     """Permits that still count, as (until when, how many), soonest first."""
     free: int = 0
     taken: int = 0
+    until: int = 0
+    """How long those taken count."""
 
     def __post_init__(self) -> None:
         name = "\0".join((self.throttle.name, *self.values)).encode()
         # Negative, because it is also the state of the messages that wait for this bucket.
         self.id = -1 - int.from_bytes(blake2b(name, digest_size=8).digest()) // 4
+
+    def log(self, until: int, permits: int) -> None:
+        grants = dict(self.grants)
+        grants[until] = grants.get(until, 0) + permits
+        self.grants = sorted(grant for grant in grants.items() if grant[1] > 0)
 
 
 def load(store: RelationalOutboxStore, connection: Connection, buckets: Collection[Bucket]) -> int:
@@ -55,27 +63,42 @@ def save(
     store: RelationalOutboxStore, connection: Connection, buckets: Iterable[Bucket], start_by: int
 ) -> None:
     """Log the permits taken. They count for a whole window from the latest start they allow."""
-    rows = []
-    for bucket in buckets:
-        if not bucket.taken:
-            continue
+    used = [bucket for bucket in buckets if bucket.taken]
+    for bucket in used:
         window = micros(bucket.throttle.per)
         slot = max(1, window // _SLOTS)
-        until = -(-(start_by + window) // slot) * slot
-        log = dict(bucket.grants)
-        log[until] = log.get(until, 0) + bucket.taken
-        bucket.grants = sorted(log.items())
-        rows.append(
-            {
-                "id": bucket.id,
-                "expires_at": bucket.grants[-1][0],
-                "throttle": bucket.throttle.name,
-                "label": ", ".join(bucket.values).encode()[:255].decode(errors="ignore"),
-                "grants": msgspec.json.encode(bucket.grants),
-            }
-        )
+        bucket.until = -(-(start_by + window) // slot) * slot
+        bucket.log(bucket.until, bucket.taken)
+    _write(store, connection, used)
+
+
+def refund(store: RelationalOutboxStore, connection: Connection, unused: Iterable[Bucket]) -> None:
+    """Give back one permit for each item, a bucket as its claim saved it."""
+    counts = Counter(unused)
+    lock_quotas(store, connection, [bucket.throttle.name for bucket in counts])
+    current = {bucket.id: Bucket(bucket.throttle, bucket.values) for bucket in counts}
+    load(store, connection, current.values())
+    for bucket, permits in counts.items():
+        current[bucket.id].log(bucket.until, -permits)
+    _write(store, connection, current.values())
+
+
+def _write(
+    store: RelationalOutboxStore, connection: Connection, buckets: Collection[Bucket]
+) -> None:
+    store.change(connection, _delete(store), [bucket.id for bucket in buckets])
+    rows = [
+        {
+            "id": bucket.id,
+            "expires_at": bucket.grants[-1][0],
+            "throttle": bucket.throttle.name,
+            "label": ", ".join(bucket.values).encode()[:255].decode(errors="ignore"),
+            "grants": msgspec.json.encode(bucket.grants),
+        }
+        for bucket in buckets
+        if bucket.grants
+    ]
     if rows:
-        store.change(connection, _delete(store), [row["id"] for row in rows])
         connection.execute(_insert(store), rows)
 
 

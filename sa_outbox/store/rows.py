@@ -1,6 +1,6 @@
 """A message row in Python: the columns that a fetch returns, and the envelope among them."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -43,7 +43,7 @@ def envelope_or_blank(raw: bytes | None) -> Envelope:
 
 
 class Fetched(msgspec.Struct, gc=False):
-    """The columns of `fetch_query`, then the row's flow and the token of its claim."""
+    """The columns of `fetch_query`, then the row's flow and what its claim gave it."""
 
     seq: int
     id: str
@@ -57,6 +57,8 @@ class Fetched(msgspec.Struct, gc=False):
     body: bytes | None
     flow: Flow
     token: int = 0
+    permits: Any = ()
+    """The buckets in which it has a permit that is still unused."""
 
 
 COLUMNS = Fetched.__struct_fields__.index("flow")

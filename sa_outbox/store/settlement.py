@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Connection, Delete, Integer, Update, bindparam, func, update
 
-from sa_outbox.store import markers, moves, ordering
+from sa_outbox.store import markers, moves, ordering, permits
 from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 from sa_outbox.store.rows import Fetched, Offers, offer
 from sa_outbox.store.tables import DONE, READY, UPKEEP_LOCK
@@ -57,6 +57,11 @@ def settle(
     overdue: Sequence[Fetched] = (),
 ) -> Settled:
     result = Settled()
+    if unstarted := [row for row, _ in returned if row.permits]:
+        # Only while the row is ours, so that running this twice refunds once.
+        gone = _lost(store, connection, unstarted, lock=False)
+        ours = (row for row in unstarted if (row.seq, row.token) not in gone)
+        permits.refund(store, connection, [bucket for row in ours for bucket in row.permits])
     ordered = [row for row in (*delivered, *(row for row, _ in returned)) if row.order_hash]
     if ordered:
         ordering.lock_streams(store, connection, [row.order_hash or 0 for row in ordered])

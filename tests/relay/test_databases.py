@@ -87,6 +87,30 @@ def test_a_commit_whose_reply_is_lost_loses_and_reorders_nothing(rig, proxy, pro
 
 
 @on_postgres
+def test_an_ack_whose_commit_reply_is_lost_still_succeeds(rig, proxy, proxied):
+    rig.send([1])
+    with proxied.outbox.subscribe("jobs.*") as deliveries:
+        delivery = deliveries.get(timeout=30)
+        proxy.drop_commit_reply(after=b"DELETE FROM outbox_messages")
+        delivery.ack()
+    assert proxy.reply_dropped.is_set()
+    assert rig.rows() == []
+
+
+def test_plain_ordered_and_large_messages_may_share_a_claim(rig):
+    received = receiver(rig.outbox)
+    large = "x" * 10_000
+    for number in range(0, 30, 3):
+        rig.send([number], fairness_key=number % 2)
+        rig.send([number + 1], ordering_key="key")
+        rig.send([large])
+    assert rig.outbox.drain() == 30
+    numbers = [payload for payload in received.payloads if payload != large]
+    assert [n for n in numbers if n % 3] == list(range(1, 30, 3))
+    assert sorted(n for n in numbers if not n % 3) == list(range(0, 30, 3))
+
+
+@on_postgres
 def test_a_relay_replaces_connections_that_have_gone_silent(rig, proxy, proxied, monkeypatch):
     monkeypatch.setattr("sa_outbox.relay.database.PATIENCE", 0.3)
     received = receiver(proxied.outbox, lease=1)
