@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from sa_outbox.options import micros
 from sa_outbox.policies import Throttle
-from sa_outbox.relay.jobs import ALONE_AFTER, SUSPECT_AFTER, SUSPECTS_AT_ONCE, Job, Run
+from sa_outbox.relay.jobs import SUSPECT_AFTER, SUSPECTS_AT_ONCE, Job, Run
 from sa_outbox.store import ordering, permits
 from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.permits import Bucket
@@ -117,7 +117,7 @@ class Gate:
 
     def _weigh(self, job: Job, fits: bool) -> int:
         """The verdict on a job that is a suspect or needs permits."""
-        places = SUSPECTS_AT_ONCE if job.crashes >= ALONE_AFTER else int(job.is_suspect)
+        places = job.suspect_places
         if places > self._suspects_left:
             return SUSPECT
         buckets = self._needs.get(job.seq, [])
@@ -178,10 +178,9 @@ class Gate:
 
     def _past_allowance(self) -> set[int]:
         store, connection, room = self._store, self._connection, self._room
-        # In this order: a row whose lease ends between the two is then seen by one of them.
-        foreign = ordering.leased_keys(store, connection, room.tokens)
-        allowed = ordering.next_in_line(store, connection, self._runs)
-        for key in foreign & allowed.keys():
+        allowed = ordering.next_in_line(store, connection, self._runs, room.tokens)
+        # A row that committed late can be first in line while a later one runs elsewhere.
+        for key in ordering.leased_keys(store, connection, room.tokens) & allowed.keys():
             del allowed[key]
         full = set()
         for key, count in allowed.items():

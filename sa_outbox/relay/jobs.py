@@ -10,11 +10,12 @@ import msgspec
 from sa_outbox.store.rows import Fetched
 
 SUSPECT_AFTER = 2
-"""Lost leases after which a message runs in a small group of suspects. One is too few: any hard
+"""Lost leases after which a message runs in a group of suspects. One is too few: any hard
 stop costs every held message a lease, and they should all come back at full speed."""
-SUSPECTS_AT_ONCE = 32
-ALONE_AFTER = SUSPECT_AFTER + 1
-DEAD_AFTER = ALONE_AFTER + 2
+SUSPECTS_AT_ONCE = 256
+_NARROWING = 16  # with each further lost lease, the group is this much smaller
+ALONE_AFTER = SUSPECT_AFTER + 2
+DEAD_AFTER = ALONE_AFTER + 3
 
 
 @dataclass(slots=True, eq=False)
@@ -66,3 +67,9 @@ class Job(Fetched, gc=False):
     @property
     def is_suspect(self) -> bool:
         return self.crashes >= SUSPECT_AFTER
+
+    @property
+    def suspect_places(self) -> int:
+        """How much of a group of suspects it takes up."""
+        narrowed = min(self.crashes, ALONE_AFTER) - SUSPECT_AFTER
+        return int(_NARROWING**narrowed) if self.is_suspect else 0

@@ -66,6 +66,11 @@ class Lane:
         return self.holdings.unfinished < self.workers.count and not self.courier.breaker.is_open
 
     @property
+    def wants_suspects(self) -> bool:
+        paused = self.courier.breaker.is_open or self._closed_until > monotonic()
+        return self._has_suspects and not paused
+
+    @property
     def is_idle(self) -> bool:
         """Whether it holds nothing and has nothing to claim now."""
         return not (self._claiming or self.holdings.unsettled or self._next_claim() <= monotonic())
@@ -134,7 +139,9 @@ class Lane:
             self._below_cap.clear()
 
     def _may_run_suspect(self) -> bool:
-        return self._has_suspects and self._shared.suspect_lane is None
+        return (
+            self._has_suspects and not self._suspects and self._shared.suspect_lane in (None, self)
+        )
 
     def _next_claim(self) -> float:
         breaker = self.courier.breaker
@@ -208,8 +215,9 @@ class Lane:
             self._has_suspects = self._claimer.schedule.has_suspects()
             if room.suspect:
                 self._suspects = sum(job.is_suspect for job in claim.jobs)
-                if not self._suspects:
-                    shared.release_suspect()
+            done = not self._suspects and (room.suspect or not self._has_suspects)
+            if done and shared.suspect_lane is self:
+                shared.release_suspect()
         self._closed_until = claim.closed_until
         self._parked_last = claim.set_aside > 0
         self._all_at_cap = bool(claim.at_cap) and not claim.jobs

@@ -28,6 +28,8 @@ class Taker(Protocol):
 
     @property
     def has_free_worker(self) -> bool: ...
+    @property
+    def wants_suspects(self) -> bool: ...
     def offer(self, flow: Flow, after_seq: int) -> None: ...
     def survey(self, front: Front) -> bool: ...
     def nudge(self) -> None: ...
@@ -90,7 +92,11 @@ class Shared:
             self.due_changed.set()
 
     def release_suspect(self) -> None:
-        self.suspect_lane = None
+        """Pass the turn to the next lane that has suspects."""
+        assert self.suspect_lane is not None
+        place = self.lanes.index(self.suspect_lane)
+        others = self.lanes[place + 1 :] + self.lanes[:place]
+        self.suspect_lane = next((lane for lane in others if lane.wants_suspects), None)
         for lane in self.lanes:
             lane.nudge()
 

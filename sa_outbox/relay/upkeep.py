@@ -20,6 +20,7 @@ from sa_outbox.store.tables import READY, SUSPECT
 
 _QUICKEST_POLL = 0.005
 _BUSY_POLL = 0.025
+_SLOW_SURVEY = 0.02
 _PRUNE_EVERY = 5.0
 
 
@@ -88,7 +89,7 @@ class Upkeep:
         )
         now = monotonic()
         cost = now - started
-        self._survey_from = now + min(2 * cost, self._poll_interval)
+        self._survey_from = now + 2 * cost + 8 * max(0, cost - _SLOW_SURVEY)
         if with_held:
             self._held_survey_at = now + max(min(1, self._poll_interval), 10 * cost)
         if now - self._marked_at > 1:

@@ -1,10 +1,11 @@
 """Taking, extending and recovering leases, and other set-wise changes of state."""
 
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Update, bindparam, func, select
+from sqlalchemy import BigInteger, Connection, Update, bindparam, select
 
 from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 from sa_outbox.store.tables import LEASED
@@ -54,8 +55,7 @@ def bodies(
 
 def in_flight(store: RelationalOutboxStore, connection: Connection) -> dict[tuple[str, str], int]:
     """Leased messages by topic and fairness key."""
-    rows = connection.execute(_in_flight(store))
-    return {(topic, fairness_key): count for topic, fairness_key, count in rows}
+    return Counter((topic, key) for topic, key in connection.execute(_in_flight(store)))
 
 
 def leased(store: RelationalOutboxStore, *columns: Any) -> Query:
@@ -63,6 +63,16 @@ def leased(store: RelationalOutboxStore, *columns: Any) -> Query:
     messages = store.tables.messages
     query: Query = select(*columns).where(messages.c.state == LEASED)
     return store.pinned(query, messages, store.tables.queue_index)
+
+
+def validly_leased(store: RelationalOutboxStore, *columns: Any) -> Query:
+    """Those whose lease still runs. Even where an old snapshot keeps every ended lease in the
+    index, this reads no more than one lease's length of them."""
+    messages = store.tables.messages
+    query: Query = select(*columns).where(
+        messages.c.state == LEASED, messages.c.due_at > store.clock
+    )
+    return store.pinned(query, messages, store.tables.due_index)
 
 
 def fenced(store: RelationalOutboxStore, **values: Any) -> Update:
@@ -77,8 +87,9 @@ def after(store: RelationalOutboxStore, name: str) -> Any:
 
 def leasing(store: RelationalOutboxStore, rows: Update, in_place: bool) -> Update:
     """Make an UPDATE lease its rows to the token bound as `held`, for `span`."""
-    state = {} if in_place else {"state": LEASED}
-    return _taking(store, rows, token=bindparam("held"), lease_until=after(store, "span"), **state)
+    until = after(store, "span")
+    indexed = {} if in_place else {"state": LEASED, "due_at": until}
+    return _taking(store, rows, token=bindparam("held"), lease_until=until, **indexed)
 
 
 @built_once
@@ -93,7 +104,8 @@ def _taking(store: RelationalOutboxStore, rows: Update, **values: Any) -> Update
 
 @built_once
 def _renew(store: RelationalOutboxStore) -> Update:
-    return fenced(store, state=LEASED, lease_until=after(store, "span"))
+    until = after(store, "span")
+    return fenced(store, state=LEASED, lease_until=until, due_at=until)
 
 
 @built_once
@@ -111,5 +123,5 @@ def _bodies(store: RelationalOutboxStore) -> Query:
 @built_once
 def _in_flight(store: RelationalOutboxStore) -> Query:
     c = store.tables.messages.c
-    query = leased(store, c.topic, c.fairness_key, func.count())
-    return query.group_by(c.topic, c.fairness_key)
+    # Not grouped: that would draw a planner to the queue index.
+    return validly_leased(store, c.topic, c.fairness_key)

@@ -26,7 +26,7 @@ from sqlalchemy import (
 from sa_outbox.store import moves
 from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
 from sa_outbox.store.rows import Offers, offer
-from sa_outbox.store.tables import CLAIM_LOCKS, LEASED, PARKED, READY, STREAM_LOCKS, STRIPES
+from sa_outbox.store.tables import CLAIM_LOCKS, PARKED, READY, STREAM_LOCKS, STRIPES
 
 _MOST_LONG_RUNS = 100
 _MOST_UNPARKED = 2000
@@ -58,10 +58,14 @@ def lock_claims(store: RelationalOutboxStore, connection: Connection, keys: Iter
 
 
 def next_in_line(
-    store: RelationalOutboxStore, connection: Connection, runs: Mapping[int, Sequence[int]]
+    store: RelationalOutboxStore,
+    connection: Connection,
+    runs: Mapping[int, Sequence[int]],
+    own_tokens: Sequence[int],
 ) -> dict[int, int]:
-    """For each key, how many of its `seq`s, from the first on, have no other row waiting ahead."""
-    heads = store.lookup(connection, _heads(store), [seqs[0] for seqs in runs.values()])
+    """For each key, how many of its `seq`s have no other row ahead but the caller's leased ones."""
+    tokens = _few(store, own_tokens)
+    heads = store.lookup(connection, _heads(store), [s[0] for s in runs.values()], tokens=tokens)
     counts = {key: 1 for key, head in heads.items() if head == runs[key][0]}
     long = sorted(key for key in counts if len(runs[key]) > 1)
     if not long:
@@ -71,6 +75,7 @@ def next_in_line(
         connection,
         _lines(store),
         long,
+        tokens=tokens,
         low=min(runs[key][0] for key in long),
         high=max(runs[key][-1] for key in long),
         # Keys that the limit cuts off keep a count of one, which is safe.
@@ -90,7 +95,7 @@ def next_in_line(
 def leased_keys(
     store: RelationalOutboxStore, connection: Connection, except_tokens: Sequence[int] = ()
 ) -> set[int]:
-    tokens = list(except_tokens[-store.chunk_size :]) or [0]
+    tokens = _few(store, except_tokens)
     return set(connection.execute(_leased_keys(store), {"tokens": tokens}).scalars().all())
 
 
@@ -133,18 +138,23 @@ def unpark(
     return offers
 
 
-def _waiting(columns: Any) -> ColumnElement[bool]:
-    waiting: ColumnElement[bool] = columns.state != literal_column(str(LEASED))
-    return waiting
+def _few(store: RelationalOutboxStore, tokens: Sequence[int]) -> list[int]:
+    """A token that is left out counts as another relay's, which is safe."""
+    return list(tokens[-store.chunk_size :]) or [0]
+
+
+def _not_ours(store: RelationalOutboxStore, token: ColumnElement[int]) -> ColumnElement[bool]:
+    return token.is_(None) | ~store.among(token, "tokens")
 
 
 def _head_query(store: RelationalOutboxStore, *, parked: bool) -> Query:
     messages = store.tables.messages
     other: Any = messages.alias("other")
     seq = case((other.c.state == PARKED, other.c.seq)) if parked else other.c.seq
+    counts = other.c.token.is_(None) if parked else _not_ours(store, other.c.token)
     head: Query = (
         select(seq)
-        .where(store.keyed(other.c.order_hash, messages.c.order_hash), _waiting(other.c))
+        .where(store.keyed(other.c.order_hash, messages.c.order_hash), counts)
         .order_by(other.c.order_hash, other.c.seq)
         .limit(literal_column("1"))
     )
@@ -174,7 +184,9 @@ def _lines(store: RelationalOutboxStore) -> Query:
     c = store.tables.messages.c
     within = c.seq.between(bindparam("low"), bindparam("high"))
     keyed = store.among(c.order_hash, "keys") & c.order_hash.is_not(None)
-    return _in_key_order(store, select(c.seq, c.order_hash).where(keyed, within, _waiting(c)))
+    return _in_key_order(
+        store, select(c.seq, c.order_hash).where(keyed, within, _not_ours(store, c.token))
+    )
 
 
 @built_once
@@ -199,4 +211,4 @@ def _leased_keys(store: RelationalOutboxStore) -> Query:
     c = store.tables.messages.c
     # The addition keeps planners off the order index, which holds the whole backlog.
     key = c.order_hash + literal_column("0")
-    return moves.leased(store, key).where(key.is_not(None), ~store.among(c.token, "tokens"))
+    return moves.validly_leased(store, key).where(key.is_not(None), ~store.among(c.token, "tokens"))

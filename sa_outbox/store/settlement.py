@@ -180,7 +180,7 @@ def _keep(store: RelationalOutboxStore) -> Update:
 
 @built_once
 def _release(store: RelationalOutboxStore) -> Update:
-    return moves.fenced(store, state=READY, **_UNLEASED)
+    return moves.fenced(store, state=READY, due_at=None, **_UNLEASED)
 
 
 @built_once
@@ -218,5 +218,5 @@ def _expired(store: RelationalOutboxStore) -> Query:
 @built_once
 def _reap(store: RelationalOutboxStore) -> Update:
     c = store.tables.messages.c
-    statement = moves.fenced(store, state=READY, crashes=c.crashes + 1, **_UNLEASED)
+    statement = moves.fenced(store, state=READY, due_at=None, crashes=c.crashes + 1, **_UNLEASED)
     return statement.where(c.lease_until <= store.clock)

@@ -71,7 +71,8 @@ class Tables:
             Column("seq", store.serial_type(), primary_key=True),
             Column("state", BigInteger, nullable=False),
             created_at(),
-            # NEW: 0. DELAYED: when it is due. DEAD: when it died. DONE: when it is purged.
+            # NEW: 0. DELAYED: when it is due. LEASED: `lease_until` again, for the index.
+            # DEAD: when it died. DONE: when it is purged.
             Column("due_at", BigInteger),
             # Negated on a dead message that does not hold its key; NULL once it is DONE.
             Column("order_hash", BigInteger),
