@@ -26,7 +26,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
 from sa_outbox.errors import SchemaError
-from sa_outbox.store.base import FROZEN_AFTER, Query, RelationalOutboxStore, Statement, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.dialect import FROZEN_AFTER
+from sa_outbox.store.statements import Query, Statement, built_once
 from sa_outbox_mssql.migration_lock import migration_lock
 from sa_outbox_mssql.types import ExactText
 

@@ -22,7 +22,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
 from sa_outbox.errors import SchemaError
-from sa_outbox.store.base import FROZEN_AFTER, Query, RelationalOutboxStore, Statement
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.dialect import FROZEN_AFTER
+from sa_outbox.store.statements import Query, Statement
 from sa_outbox_mysql.migration_lock import migration_lock
 from sa_outbox_mysql.types import Blob, ExactText
 

@@ -5,7 +5,8 @@ from typing import Any
 from sqlalchemy import BigInteger, Integer, Text, any_, bindparam, func, select, true, update
 
 from sa_outbox.store import moves
-from sa_outbox.store.base import INLINE_BYTES, Fetch, Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import INLINE_BYTES, Fetch, Query, built_once
 from sa_outbox_postgres.arrays import unnest
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Integer, bindparam, select, true, tuple_
 
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 
 
 def _first(store: RelationalOutboxStore, *where: ColumnElement[bool]) -> Query:

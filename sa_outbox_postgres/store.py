@@ -27,17 +27,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
 from sa_outbox.errors import SchemaError
-from sa_outbox.store.base import (
-    FROZEN_AFTER,
-    UNMAPPED,
-    Fetch,
-    Front,
-    Query,
-    RelationalOutboxStore,
-    Rows,
-    Terms,
-    built_once,
-)
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.dialect import FROZEN_AFTER
+from sa_outbox.store.statements import UNMAPPED, Fetch, Front, Query, Rows, Terms, built_once
 from sa_outbox_postgres import fetching, hops
 from sa_outbox_postgres.arrays import Array, unnest
 from sa_outbox_postgres.migration_lock import migration_lock

@@ -10,9 +10,10 @@ from sa_outbox.admin.records import Cause, MessageDetail, MessageSummary, Page
 from sa_outbox.admin.selection import Scope, Selection, cause_of, rows_in_scope
 from sa_outbox.admin.states import inline, name_of
 from sa_outbox.message import JSON, moment
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.removal import ONLY_DEAD
 from sa_outbox.store.rows import envelope_or_blank
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DEAD
 from sa_outbox.topics import default_stream
 

@@ -9,8 +9,9 @@ from sqlalchemy import Connection, Update, func, update
 from sa_outbox.admin.states import inline
 from sa_outbox.capture.drafts import Sealed, new_id
 from sa_outbox.store import ordering, removal
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import envelope_or_blank
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DEAD, DONE, READY
 
 REPLAY_HEADER = "outbox-replay-of"

@@ -12,7 +12,8 @@ from sa_outbox.admin.selection import Scope
 from sa_outbox.admin.states import COUNTED, LOWEST, SPANS, State, in_spans, inline, name_of
 from sa_outbox.message import moment
 from sa_outbox.store import presence
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DEAD
 
 Group = TypeVar("Group", bound=Counts)

@@ -13,8 +13,9 @@ from sa_outbox.errors import ConfigurationError
 from sa_outbox.message import micros_at
 from sa_outbox.options import Duration, micros, seconds
 from sa_outbox.store import moves
-from sa_outbox.store.base import Query, RelationalOutboxStore
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.removal import ONLY_DEAD, PENDING
+from sa_outbox.store.statements import Query
 from sa_outbox.store.tables import DONE, LEASED
 from sa_outbox.topics import MAX_NAME_BYTES, Pattern
 

@@ -11,9 +11,10 @@ from sa_outbox.admin.relays import Roster
 from sa_outbox.admin.selection import Scope
 from sa_outbox.admin.states import LOWEST, in_spans, inline
 from sa_outbox.store import presence
-from sa_outbox.store.base import Query, RelationalOutboxStore
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.permits import read_grants
 from sa_outbox.store.removal import ONLY_DEAD
+from sa_outbox.store.statements import Query
 from sa_outbox.store.tables import DEAD, DELAYED, NEW, READY, SUSPECT
 
 _MOST_BUCKETS = 50

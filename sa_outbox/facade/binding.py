@@ -12,7 +12,8 @@ from sa_outbox.errors import ConfigurationError
 from sa_outbox.options import Duration, micros, seconds
 from sa_outbox.relay.database import Database
 from sa_outbox.relay.wakeups import Wakeups
-from sa_outbox.store.base import RelationalOutboxStore, check_names
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.dialect import check_names
 from sa_outbox.store.registry import store_class
 from sa_outbox.store.settlement import Retention
 

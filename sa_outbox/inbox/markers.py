@@ -8,7 +8,8 @@ from sqlalchemy import BigInteger, Connection, Delete, bindparam, delete, select
 from sqlalchemy.exc import DBAPIError
 
 from sa_outbox.errors import SchemaError
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 
 BATCH = 1000
 

@@ -13,9 +13,10 @@ from sa_outbox.relay.gate import Gate, Room
 from sa_outbox.relay.jobs import SUSPECT_AFTER, Job, Lease
 from sa_outbox.relay.schedule import Portion, Schedule, interleave
 from sa_outbox.store import moves, permits
-from sa_outbox.store.base import INLINE_BYTES, RelationalOutboxStore, Rows, Terms
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.presence import TopicSettings
 from sa_outbox.store.rows import COLUMNS, Flow, Offers, offer
+from sa_outbox.store.statements import INLINE_BYTES, Rows, Terms
 from sa_outbox.store.tables import PARKED
 
 

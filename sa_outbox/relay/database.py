@@ -10,7 +10,8 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.util import greenlet_spawn
 
 from sa_outbox.relay.channel import PATIENCE, Channel
-from sa_outbox.store.base import FROZEN_AFTER, RelationalOutboxStore
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.dialect import FROZEN_AFTER
 from sa_outbox.store.transactions import transact
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from sa_outbox.relay.settler import Settler
 from sa_outbox.relay.shared import Shared
 from sa_outbox.relay.signal import Signal
 from sa_outbox.relay.workers import Workers
-from sa_outbox.store.base import Front
 from sa_outbox.store.rows import Flow, Offers, offer
+from sa_outbox.store.statements import Front
 
 MOST_BYTES = 32 * 1024 * 1024
 """Of payloads that one lane holds, unless its workers need more to have one each."""

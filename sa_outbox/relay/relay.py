@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy import Engine
 
 from sa_outbox import migrations
-from sa_outbox.relay.consumer import Consumer
+from sa_outbox.relay.consumer import Consumer, is_async
 from sa_outbox.relay.courier import Courier
 from sa_outbox.relay.database import Database
 from sa_outbox.relay.failures import FailureHook, log, own_error
@@ -23,9 +23,11 @@ from sa_outbox.relay.listener import listen
 from sa_outbox.relay.observing import BacklogCounter, traced
 from sa_outbox.relay.shared import Shared
 from sa_outbox.relay.signal import Signal
+from sa_outbox.relay.tasks import Tasks
+from sa_outbox.relay.threads import Threads
 from sa_outbox.relay.upkeep import Chore, Upkeep
 from sa_outbox.relay.wakeups import Wakeups
-from sa_outbox.relay.workers import Workers, callers
+from sa_outbox.relay.workers import Workers
 from sa_outbox.store.rows import Flow
 from sa_outbox.store.settlement import Retention
 from sa_outbox.store.tables import READY
@@ -34,6 +36,11 @@ GRACE = 5.0
 """Seconds that a stop waits for a failing database, and a hurried stop for running handlers."""
 
 _ERROR_STAYS = 5.0
+
+
+def callers(courier: Courier) -> Workers:
+    assert courier.consumer.call is not None
+    return Tasks(courier) if is_async(courier.consumer.call) else Threads(courier)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from sqlalchemy import Connection
 
 from sa_outbox.relay.jobs import SUSPECTS_AT_ONCE, Job
 from sa_outbox.relay.rotation import Member, deal
-from sa_outbox.store.base import Fetch, Front, RelationalOutboxStore
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Flow, Offers
+from sa_outbox.store.statements import Fetch, Front
 from sa_outbox.store.tables import SUSPECT
 
 PAGE = 1000

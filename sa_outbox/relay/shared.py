@@ -13,10 +13,10 @@ from sa_outbox.relay.database import Database
 from sa_outbox.relay.failures import FailureHook, log, own_error
 from sa_outbox.relay.observing import Observer
 from sa_outbox.relay.signal import Signal
-from sa_outbox.store.base import Front
 from sa_outbox.store.presence import TopicSettings
 from sa_outbox.store.rows import Flow, Offers
 from sa_outbox.store.settlement import Retention
+from sa_outbox.store.statements import Front
 
 _MOST_ROUTES = 100_000
 

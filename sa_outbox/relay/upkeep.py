@@ -14,8 +14,9 @@ from sqlalchemy import Connection
 from sa_outbox.relay.shared import Shared
 from sa_outbox.relay.signal import Signal
 from sa_outbox.store import admission, presence, pruning, settlement
-from sa_outbox.store.base import Front, RelationalOutboxStore
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Offers
+from sa_outbox.store.statements import Front
 from sa_outbox.store.tables import READY, SUSPECT
 
 _QUICKEST_POLL = 0.005

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Update, bindparam, literal_column, select, update
 
 from sa_outbox.store import markers, moves, removal
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Offers, envelope_or_blank, offer
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DELAYED, NEW, READY, UPKEEP_LOCK
 
 BATCH = 1000

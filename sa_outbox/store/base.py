@@ -1,279 +1,56 @@
-"""The base class of every store: what a dialect supplies, and the set-based operations on it."""
+"""The base class of every store: set-based operations on the messages table."""
 
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import wraps
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from sqlalchemy import (
-    URL,
-    Alias,
     BigInteger,
     ColumnElement,
     Connection,
-    CursorResult,
     Delete,
-    Executable,
-    FromClause,
-    Index,
     Insert,
     Integer,
-    LargeBinary,
-    Select,
-    Table,
     Update,
     bindparam,
     case,
     delete,
     exists,
-    func,
     insert,
     literal_column,
     select,
     true,
     update,
 )
-from sqlalchemy.exc import DBAPIError
-from sqlalchemy.types import TypeEngine
 
-from sa_outbox.errors import ConfigurationError, SchemaError, TransactionError
-from sa_outbox.store.notifications import Notifications
-from sa_outbox.store.tables import Tables
+from sa_outbox.errors import SchemaError, TransactionError
+from sa_outbox.store.dialect import StoreDialect
+from sa_outbox.store.statements import (
+    INLINE_BYTES,
+    UNMAPPED,
+    Fetch,
+    Front,
+    Query,
+    Rows,
+    Terms,
+    built_once,
+)
 
 T = TypeVar("T")
-Query: TypeAlias = "Select[*tuple[Any, ...]]"
-Rows: TypeAlias = Sequence[Sequence[Any]]
-Statement = TypeVar("Statement", Query, Update, Delete)
-Builder = TypeVar("Builder", bound=Callable[..., Any])
 
-INLINE_BYTES = 4096
-"""A fetch leaves out larger bodies, so that it cannot exhaust memory."""
-
-FROZEN_AFTER = 10
-"""Seconds after which the server should end a relay's idle transaction and free its locks."""
-
-UNMAPPED: Any = {"schema_translate_map": None}
-"""A tenant's schema map must not move messages to where no relay reads."""
-
-_PREFIX = r"[a-z_][a-z0-9_]{0,39}"
 _NEXT = "\x01"  # no name holds a NUL, so one with this appended sorts right after it
 _WINDOW = 32
 
 
-class Fetch(NamedTuple):
-    """A request for the oldest `limit` messages of one fairness key that follow `after_seq`."""
-
-    state: int
-    topic: str
-    fairness_key: str
-    after_seq: int
-    limit: int
-
-    def parameters(self) -> dict[str, Any]:
-        # An UPDATE in the same statement would assign a parameter that has a column's name.
-        return {f"fetch_{name}": value for name, value in self._asdict().items()}
-
-
-class Front(NamedTuple):
-    """The oldest message of one fairness key, in the order of the queue index."""
-
-    state: int
-    topic: str
-    fairness_key: str
-    seq: int
-    weight: int
-    crowded: bool = False
-    """Whether the topic has further fairness keys in this state; only `queues` tells."""
-
-
-class Terms(NamedTuple):
-    """Of a lease taken by a fetch."""
-
-    held: int
-    span: int
-    in_place: bool
-    crashes_below: int
-
-
-def check_names(schema: str | None, table_prefix: str) -> None:
-    if not isinstance(table_prefix, str) or not re.fullmatch(_PREFIX, table_prefix):
-        raise ConfigurationError(
-            f"table_prefix {table_prefix!r} must be a lower-case identifier of up to 40 "
-            "characters, such as 'outbox_'"
-        )
-    if schema is not None and not (isinstance(schema, str) and schema):
-        raise ConfigurationError(f"schema must be a name, or None for the default, not {schema!r}")
-
-
-def built_once(build: Builder) -> Builder:
-    """Keep a statement on its store: building one costs more than running it."""
-
-    @wraps(build)
-    def cached(store: "RelationalOutboxStore", *arguments: Hashable) -> Any:
-        key = (build, arguments)
-        if key not in store.statements:
-            store.statements[key] = build(store, *arguments)
-        return store.statements[key]
-
-    return cast(Builder, cached)
-
-
-class RelationalOutboxStore(ABC):
+class RelationalOutboxStore(StoreDialect):
     """The SQL of one outbox on one kind of database.
 
     A store is synchronous and keeps no connection. Register a subclass under its SQLAlchemy
     dialect name in the `sa_outbox.stores` entry-point group.
     """
 
-    clock_sql: ClassVar[str]
-    """SQL for the database's time, as whole microseconds since 1970 in UTC."""
-    default_port: ClassVar[int | None] = None
-    chunk_size: ClassVar[int] = 1000
-    """The most values in one IN list."""
-    fetches_per_claim: ClassVar[int] = 64
-    """The most fetches in one claim; each is a statement unless `fetch_locked` joins them."""
-    single_writer: ClassVar[bool] = False
-    """Whether any write shuts out all other writers."""
     can_fetch_leasing: ClassVar[bool] = False
-    table_options: ClassVar[Mapping[str, Any]] = {}
-    serial_options: ClassVar[Mapping[str, Any]] = {}
-    """Table options that keep `serial_type` from reusing a value."""
-    notifications: Notifications | None = None
-    """How to wake relays in other processes, where the database can."""
 
-    def __init__(self, *, schema: str | None = None, table_prefix: str = "outbox_") -> None:
-        check_names(schema, table_prefix)
-        self.schema = schema
-        self.table_prefix = table_prefix
-        self.statements: dict[Hashable, Any] = {}
-        self.tables = Tables(self)
-        self.clock: ColumnElement[int] = literal_column(f"({self.clock_sql})", BigInteger)
-
-    # What every dialect supplies
-
-    @abstractmethod
-    def text_type(self, length: int) -> TypeEngine[str]:
-        """A type for `length` bytes of UTF-8 that compares and sorts byte by byte."""
-
-    @abstractmethod
-    def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
-        """Make the query lock its rows of `table`; with `skip`, pass over locked ones."""
-
-    @abstractmethod
-    def insert_missing(
-        self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]
-    ) -> None:
-        """Insert the rows whose primary key is free, waiting on uncommitted rivals."""
-
-    @abstractmethod
-    def migration_lock(self, connection: Connection) -> AbstractContextManager[None]:
-        """Shut out other migrators, until the block ends or the process dies."""
-
-    @abstractmethod
-    def is_transient(self, error: DBAPIError) -> bool:
-        """Whether running the transaction again may succeed: a deadlock or a lock timeout."""
-
-    @abstractmethod
-    def is_missing_schema(self, error: DBAPIError) -> bool:
-        """Whether the error says that a table or column does not exist."""
-
-    @abstractmethod
-    def check_server(self, connection: Connection) -> None:
-        """Raise `SchemaError` if the server is too old."""
-
-    # What a dialect may change
-
-    def bytes_type(self) -> TypeEngine[bytes]:
-        return LargeBinary()
-
-    def serial_type(self) -> TypeEngine[int]:
-        return BigInteger()
-
-    def partial_index(self, where: str) -> Mapping[str, Any]:
-        """Index options that leave out the rows for which `where` is false, if there are any."""
-        return {}
-
-    def byte_length(self, column: ColumnElement[bytes]) -> ColumnElement[int]:
-        return func.length(column, type_=BigInteger)
-
-    def among(self, column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
-        """A test against the list that is bound as `name`."""
-        return column.in_(bindparam(name, expanding=True))
-
-    def by_seq(self, statement: Statement) -> Statement:
-        """Narrow a statement to the messages whose `seq` is among `keys`."""
-        return statement.where(self.among(self.tables.messages.c.seq, "keys"))
-
-    def bind_keys(self, statement: Executable, keys: list[Any]) -> dict[str, Any]:
-        """The parameters that stand for one chunk of keys."""
-        return {"keys": keys}
-
-    def pinned(self, statement: Statement, table: Table | Alias, index: Index | None) -> Statement:
-        """Make the statement use this index (None: the primary key), whatever the statistics."""
-        return statement
-
-    def beyond(
-        self, columns: Sequence[ColumnElement[Any]], values: Sequence[ColumnElement[Any]]
-    ) -> ColumnElement[bool]:
-        """Whether the columns sort after the values, in a form that seeks in their index."""
-        after = columns[-1] > values[-1]
-        for column, value in zip(columns[-2::-1], values[-2::-1], strict=True):
-            after = (column > value) | ((column == value) & after)
-        return after
-
-    def keyed(self, column: ColumnElement[Any], value: Any) -> ColumnElement[bool]:
-        """Equality, in a form that makes `ORDER BY column, seq` use that column's index."""
-        equal: ColumnElement[bool] = column == value
-        return equal
-
-    def isolate(self, connection: Connection) -> None:
-        """Set the isolation level that the outbox's transactions rely on."""
-        connection.execution_options(isolation_level="READ COMMITTED")
-
-    def adopt(self, connection: Connection) -> None:  # noqa: B027
-        """Set up a connection that the application will never use."""
-
-    def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:  # noqa: B027
-        """Set up one of the outbox's transactions. One not `durable` may be lost in a crash."""
-
-    def needs_begin(self, connection: Connection) -> bool:
-        """Whether even a single statement relies on what `begin` sets up."""
-        return True
-
-    def churn_sql(self, table: str) -> Sequence[str]:
-        """DDL that suits a table, named as in SQL, to rows that live for moments."""
-        return ()
-
-    def warnings(self, connection: Connection, old_after: float) -> list[str]:
-        """What `doctor` should report, such as a transaction open for `old_after` seconds."""
-        return []
-
-    def ends_transaction(self, error: DBAPIError) -> bool:
-        """Whether the server undid the whole transaction, and lets the connection go on."""
-        return False
-
-    def autocommits(self, connection: Connection) -> bool:
-        """Whether the driver commits each statement by itself."""
-        driver = connection.connection.dbapi_connection
-        assert driver is not None
-        return connection.dialect.detect_autocommit_setting(driver)
-
-    def address(self, url: URL) -> Hashable:
-        """What two URLs have in common when they name the same database."""
-        host = url.host or url.query.get("host") or url.query.get("odbc_connect")
-        local = host in (None, "localhost", "127.0.0.1", "::1")
-        port = str(url.port or url.query.get("port") or self.default_port)
-        return ("localhost" if local else host, port, url.database)
-
-    def is_private(self, url: URL) -> bool:
-        """Whether the URL names a database that only one connection can see."""
-        return False
-
-    def rows(self, result: CursorResult[Any]) -> Sequence[Any]:
-        """A large result's rows, to be read by position only."""
-        return result.all()
+    # Reads that a dialect may do in fewer round trips
 
     def fetch_locked(self, connection: Connection, fetches: Sequence[Fetch]) -> list[Rows]:
         """For each fetch, rows that begin with the columns of `fetch_query`."""

@@ -6,8 +6,9 @@ from hashlib import blake2b
 from sqlalchemy import Connection, Delete, Insert, Update, delete, insert, select, update
 
 from sa_outbox.store import moves
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Envelope
+from sa_outbox.store.statements import Query, built_once
 
 
 def digests(topic: str, message_id: str, envelope: Envelope) -> list[str]:

@@ -7,7 +7,8 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, Update, bindparam, select
 
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import LEASED
 
 

@@ -24,8 +24,9 @@ from sqlalchemy import (
 )
 
 from sa_outbox.store import moves
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Offers, offer
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import CLAIM_LOCKS, PARKED, READY, STREAM_LOCKS, STRIPES
 
 _MOST_LONG_RUNS = 100

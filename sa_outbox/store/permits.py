@@ -11,7 +11,8 @@ from sqlalchemy import Connection, Delete, Insert, delete, insert, select
 
 from sa_outbox.options import micros
 from sa_outbox.policies import Throttle
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import QUOTA_LOCKS, STRIPES
 
 _SLOTS = 200  # a log's resolution, and so about its greatest length

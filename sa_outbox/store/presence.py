@@ -10,7 +10,8 @@ from sqlalchemy import Connection, delete, insert, select, true
 
 from sa_outbox.options import micros
 from sa_outbox.policies import Throttle
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 
 HEARTBEAT = 3.0
 _GONE_AFTER = 5 * HEARTBEAT

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Delete, bindparam, delete, select
 
 from sa_outbox.store import admission
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DONE
 
 BATCH = 1000

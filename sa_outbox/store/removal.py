@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, Update, bindparam, literal_column, select
 
 from sa_outbox.store import markers, moves, ordering, settlement
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DEAD, LEASED, PARKED, SUSPECT
 
 COPY_MARK = "~"

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, Connection, Delete, Integer, Update, bindparam, func, update
 
 from sa_outbox.store import markers, moves, ordering, permits
-from sa_outbox.store.base import Query, RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.rows import Fetched, Offers, offer
+from sa_outbox.store.statements import Query, built_once
 from sa_outbox.store.tables import DONE, READY, UPKEEP_LOCK
 
 REAP_BATCH = 1000

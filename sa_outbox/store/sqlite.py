@@ -28,8 +28,9 @@ from sqlalchemy.types import TypeEngine
 
 from sa_outbox.errors import ConfigurationError, SchemaError
 from sa_outbox.options import Duration, seconds
-from sa_outbox.store.base import Query, RelationalOutboxStore
+from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.sqlite_lock import migration_lock
+from sa_outbox.store.statements import Query
 
 
 class SQLiteStore(RelationalOutboxStore):

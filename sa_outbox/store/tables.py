@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 
 if TYPE_CHECKING:
-    from sa_outbox.store.base import RelationalOutboxStore
+    from sa_outbox.store.dialect import StoreDialect
 
 # A message's state. A negative one means that it waits for the throttle bucket with that id.
 READY = 0
@@ -43,7 +43,7 @@ LOCK_COUNT = STREAM_LOCKS + STRIPES
 class Tables:
     """The tables of one outbox, in the column types of its store."""
 
-    def __init__(self, store: "RelationalOutboxStore") -> None:
+    def __init__(self, store: "StoreDialect") -> None:
         self.metadata = MetaData(schema=store.schema)
         prefix, name, blob = store.table_prefix, store.text_type(255), store.bytes_type()
         zero = text("0")

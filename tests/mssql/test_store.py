@@ -7,7 +7,7 @@ from sqlalchemy.exc import DBAPIError
 
 from sa_outbox import SchemaError
 from sa_outbox.store import admission, moves, ordering
-from sa_outbox.store.base import Fetch
+from sa_outbox.store.statements import Fetch
 from sa_outbox_mssql import SQLServerStore
 from tests.mssql.stand_in import dialect, tsql
 

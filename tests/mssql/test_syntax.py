@@ -12,7 +12,8 @@ from sqlalchemy import ClauseElement, event
 import sa_outbox
 from sa_outbox import Inbox, Outbox, Reject, Throttle
 from sa_outbox.migrations import upgrade_sql
-from sa_outbox.store.base import RelationalOutboxStore, built_once
+from sa_outbox.store.base import RelationalOutboxStore
+from sa_outbox.store.statements import built_once
 from sa_outbox.store.tables import DELAYED, NEW
 from sa_outbox.testing.conformance import StoreConformance
 from sa_outbox_mssql import SQLServerStore

@@ -3,7 +3,7 @@
 import pytest
 
 from sa_outbox.capture.drafts import Draft
-from sa_outbox.store.base import Fetch
+from sa_outbox.store.statements import Fetch
 from sa_outbox.store.tables import LEASED, READY, SUSPECT
 from sa_outbox.testing.conformance.rig import Rig, drafts, payloads
 

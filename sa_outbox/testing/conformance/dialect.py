@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select, true
 from sqlalchemy.exc import DBAPIError
 
 from sa_outbox.errors import SchemaError, TransactionError
-from sa_outbox.store.base import Fetch
+from sa_outbox.store.statements import Fetch
 from sa_outbox.store.tables import READY
 from sa_outbox.testing.conformance.rig import HOUR, Rig
 

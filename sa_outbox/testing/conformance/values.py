@@ -3,8 +3,8 @@
 from sa_outbox.capture.drafts import Draft
 from sa_outbox.message import Message
 from sa_outbox.store import removal
-from sa_outbox.store.base import INLINE_BYTES
 from sa_outbox.store.settlement import RELEASED, Outcome
+from sa_outbox.store.statements import INLINE_BYTES
 from sa_outbox.store.tables import DEAD
 from sa_outbox.testing.conformance.rig import Rig, payloads
 

@@ -1,0 +1,200 @@
+"""What one kind of database must supply, and what it may change."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    URL,
+    Alias,
+    BigInteger,
+    ColumnElement,
+    Connection,
+    CursorResult,
+    Executable,
+    FromClause,
+    Index,
+    LargeBinary,
+    Table,
+    bindparam,
+    func,
+    literal_column,
+)
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.types import TypeEngine
+
+from sa_outbox.errors import ConfigurationError
+from sa_outbox.store.notifications import Notifications
+from sa_outbox.store.statements import (
+    Query,
+    Statement,
+)
+from sa_outbox.store.tables import Tables
+
+FROZEN_AFTER = 10
+"""Seconds after which the server should end a relay's idle transaction and free its locks."""
+
+_PREFIX = r"[a-z_][a-z0-9_]{0,39}"
+
+
+def check_names(schema: str | None, table_prefix: str) -> None:
+    if not isinstance(table_prefix, str) or not re.fullmatch(_PREFIX, table_prefix):
+        raise ConfigurationError(
+            f"table_prefix {table_prefix!r} must be a lower-case identifier of up to 40 "
+            "characters, such as 'outbox_'"
+        )
+    if schema is not None and not (isinstance(schema, str) and schema):
+        raise ConfigurationError(f"schema must be a name, or None for the default, not {schema!r}")
+
+
+class StoreDialect(ABC):
+    """The half of `RelationalOutboxStore` that runs no query of its own."""
+
+    clock_sql: ClassVar[str]
+    """SQL for the database's time, as whole microseconds since 1970 in UTC."""
+    default_port: ClassVar[int | None] = None
+    chunk_size: ClassVar[int] = 1000
+    """The most values in one IN list."""
+    fetches_per_claim: ClassVar[int] = 64
+    """The most fetches in one claim; each is a statement unless `fetch_locked` joins them."""
+    single_writer: ClassVar[bool] = False
+    """Whether any write shuts out all other writers."""
+    table_options: ClassVar[Mapping[str, Any]] = {}
+    serial_options: ClassVar[Mapping[str, Any]] = {}
+    """Table options that keep `serial_type` from reusing a value."""
+    notifications: Notifications | None = None
+    """How to wake relays in other processes, where the database can."""
+
+    def __init__(self, *, schema: str | None = None, table_prefix: str = "outbox_") -> None:
+        check_names(schema, table_prefix)
+        self.schema = schema
+        self.table_prefix = table_prefix
+        self.statements: dict[Hashable, Any] = {}
+        self.tables = Tables(self)
+        self.clock: ColumnElement[int] = literal_column(f"({self.clock_sql})", BigInteger)
+
+    # What every dialect supplies
+
+    @abstractmethod
+    def text_type(self, length: int) -> TypeEngine[str]:
+        """A type for `length` bytes of UTF-8 that compares and sorts byte by byte."""
+
+    @abstractmethod
+    def locking(self, query: Query, table: FromClause, *, skip: bool) -> Query:
+        """Make the query lock its rows of `table`; with `skip`, pass over locked ones."""
+
+    @abstractmethod
+    def insert_missing(
+        self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Insert the rows whose primary key is free, waiting on uncommitted rivals."""
+
+    @abstractmethod
+    def migration_lock(self, connection: Connection) -> AbstractContextManager[None]:
+        """Shut out other migrators, until the block ends or the process dies."""
+
+    @abstractmethod
+    def is_transient(self, error: DBAPIError) -> bool:
+        """Whether running the transaction again may succeed: a deadlock or a lock timeout."""
+
+    @abstractmethod
+    def is_missing_schema(self, error: DBAPIError) -> bool:
+        """Whether the error says that a table or column does not exist."""
+
+    @abstractmethod
+    def check_server(self, connection: Connection) -> None:
+        """Raise `SchemaError` if the server is too old."""
+
+    # What a dialect may change
+
+    def bytes_type(self) -> TypeEngine[bytes]:
+        return LargeBinary()
+
+    def serial_type(self) -> TypeEngine[int]:
+        return BigInteger()
+
+    def partial_index(self, where: str) -> Mapping[str, Any]:
+        """Index options that leave out the rows for which `where` is false, if there are any."""
+        return {}
+
+    def byte_length(self, column: ColumnElement[bytes]) -> ColumnElement[int]:
+        return func.length(column, type_=BigInteger)
+
+    def among(self, column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
+        """A test against the list that is bound as `name`."""
+        return column.in_(bindparam(name, expanding=True))
+
+    def by_seq(self, statement: Statement) -> Statement:
+        """Narrow a statement to the messages whose `seq` is among `keys`."""
+        return statement.where(self.among(self.tables.messages.c.seq, "keys"))
+
+    def bind_keys(self, statement: Executable, keys: list[Any]) -> dict[str, Any]:
+        """The parameters that stand for one chunk of keys."""
+        return {"keys": keys}
+
+    def pinned(self, statement: Statement, table: Table | Alias, index: Index | None) -> Statement:
+        """Make the statement use this index (None: the primary key), whatever the statistics."""
+        return statement
+
+    def beyond(
+        self, columns: Sequence[ColumnElement[Any]], values: Sequence[ColumnElement[Any]]
+    ) -> ColumnElement[bool]:
+        """Whether the columns sort after the values, in a form that seeks in their index."""
+        after = columns[-1] > values[-1]
+        for column, value in zip(columns[-2::-1], values[-2::-1], strict=True):
+            after = (column > value) | ((column == value) & after)
+        return after
+
+    def keyed(self, column: ColumnElement[Any], value: Any) -> ColumnElement[bool]:
+        """Equality, in a form that makes `ORDER BY column, seq` use that column's index."""
+        equal: ColumnElement[bool] = column == value
+        return equal
+
+    def isolate(self, connection: Connection) -> None:
+        """Set the isolation level that the outbox's transactions rely on."""
+        connection.execution_options(isolation_level="READ COMMITTED")
+
+    def adopt(self, connection: Connection) -> None:  # noqa: B027
+        """Set up a connection that the application will never use."""
+
+    def begin(self, connection: Connection, *, writes: bool, durable: bool) -> None:  # noqa: B027
+        """Set up one of the outbox's transactions. One not `durable` may be lost in a crash."""
+
+    def needs_begin(self, connection: Connection) -> bool:
+        """Whether even a single statement relies on what `begin` sets up."""
+        return True
+
+    def churn_sql(self, table: str) -> Sequence[str]:
+        """DDL that suits a table, named as in SQL, to rows that live for moments."""
+        return ()
+
+    def warnings(self, connection: Connection, old_after: float) -> list[str]:
+        """What `doctor` should report, such as a transaction open for `old_after` seconds."""
+        return []
+
+    def ends_transaction(self, error: DBAPIError) -> bool:
+        """Whether the server undid the whole transaction, and lets the connection go on."""
+        return False
+
+    def autocommits(self, connection: Connection) -> bool:
+        """Whether the driver commits each statement by itself."""
+        driver = connection.connection.dbapi_connection
+        assert driver is not None
+        return connection.dialect.detect_autocommit_setting(driver)
+
+    def address(self, url: URL) -> Hashable:
+        """What two URLs have in common when they name the same database."""
+        host = url.host or url.query.get("host") or url.query.get("odbc_connect")
+        local = host in (None, "localhost", "127.0.0.1", "::1")
+        port = str(url.port or url.query.get("port") or self.default_port)
+        return ("localhost" if local else host, port, url.database)
+
+    def is_private(self, url: URL) -> bool:
+        """Whether the URL names a database that only one connection can see."""
+        return False
+
+    def rows(self, result: CursorResult[Any]) -> Sequence[Any]:
+        """A large result's rows, to be read by position only."""
+        return result.all()

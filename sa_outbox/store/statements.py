@@ -1,0 +1,70 @@
+"""What statements are made of and kept in, and the values that pass through them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+
+from sqlalchemy import (
+    Delete,
+    Select,
+    Update,
+)
+
+Query: TypeAlias = "Select[*tuple[Any, ...]]"
+Rows: TypeAlias = Sequence[Sequence[Any]]
+Statement = TypeVar("Statement", Query, Update, Delete)
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+
+INLINE_BYTES = 4096
+"""A fetch leaves out larger bodies, so that it cannot exhaust memory."""
+
+UNMAPPED: Any = {"schema_translate_map": None}
+"""A tenant's schema map must not move messages to where no relay reads."""
+
+
+class Fetch(NamedTuple):
+    """A request for the oldest `limit` messages of one fairness key that follow `after_seq`."""
+
+    state: int
+    topic: str
+    fairness_key: str
+    after_seq: int
+    limit: int
+
+    def parameters(self) -> dict[str, Any]:
+        # An UPDATE in the same statement would assign a parameter that has a column's name.
+        return {f"fetch_{name}": value for name, value in self._asdict().items()}
+
+
+class Front(NamedTuple):
+    """The oldest message of one fairness key, in the order of the queue index."""
+
+    state: int
+    topic: str
+    fairness_key: str
+    seq: int
+    weight: int
+    crowded: bool = False
+    """Whether the topic has further fairness keys in this state; only `queues` tells."""
+
+
+class Terms(NamedTuple):
+    """Of a lease taken by a fetch."""
+
+    held: int
+    span: int
+    in_place: bool
+    crashes_below: int
+
+
+def built_once(build: Builder) -> Builder:
+    """Keep a statement on its store: building one costs more than running it."""
+
+    @wraps(build)
+    def cached(store: Any, *arguments: Hashable) -> Any:
+        key = (build, arguments)
+        if key not in store.statements:
+            store.statements[key] = build(store, *arguments)
+        return store.statements[key]
+
+    return cast(Builder, cached)
