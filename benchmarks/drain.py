@@ -1,8 +1,10 @@
 """Draining a backlog of 256-byte JSON messages through a per-message async handler."""
 
+import asyncio
 import json
 import time
-from functools import cache
+from functools import partial
+from itertools import product
 
 import click
 from sqlalchemy import BigInteger, Column, Integer, MetaData, Table, Text, select
@@ -10,6 +12,8 @@ from sqlalchemy.ext.asyncio import async_sessionmaker
 
 from benchmarks import harness
 from benchmarks.peers import FastStreamOutbox, PgQueuer
+
+PEER_BACKLOG = 20_000
 
 
 async def ours(count, server="postgres", driver=None):
@@ -32,16 +36,34 @@ async def theirs(kind, count, tuning, per_transaction=1000):
             return count / (time.perf_counter() - started)
 
 
-@cache
-def peer_rates(repeats, count=20_000):
-    """Each peer's best rate, and the tuning that gave it."""
-    return {
-        kind.name: max(
-            ((harness.median_of(repeats, theirs, kind, count, t), t) for t in kind.tunings),
-            key=lambda result: result[0],
-        )
-        for kind in (PgQueuer, FastStreamOutbox)
-    }
+def best_tuning(kind):
+    rates = [asyncio.run(theirs(kind, PEER_BACKLOG, tuning)) for tuning in kind.tunings]
+    return kind.tunings[rates.index(max(rates))]
+
+
+def tuned_peers():
+    """For `harness.medians`: each peer with the best of its tunings, which its name gives."""
+    runs = {}
+    for kind in (PgQueuer, FastStreamOutbox):
+        tuning = best_tuning(kind)
+        settings = ", ".join(f"{option}={value}" for option, value in tuning.items())
+        runs[f"{kind.name} ({settings})"] = partial(theirs, kind, PEER_BACKLOG, tuning)
+    return runs
+
+
+def draw(rates, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 1.9), layout="constrained")
+    axes = figure.subplots()
+    names = [name.partition(" ")[0] for name in rates]
+    bars = axes.barh(names, rates.values(), color=["#4c57d2", "#9aa0b4", "#9aa0b4"])
+    axes.bar_label(bars, fmt="{:,.0f}", padding=4)
+    axes.set(title="Messages a second through a handler, on PostgreSQL", xticks=[])
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=150, metadata={"Software": None})
 
 
 async def bare_loop(count, server, driver):
@@ -73,24 +95,27 @@ async def bare_loop(count, server, driver):
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(["peers", "mysql"]))
-@click.option("--messages", default=200_000, help="Our backlog on PostgreSQL; half on MySQL.")
-@click.option("--repeats", default=3, help="Each figure is the median of this many runs.")
-def main(parts, messages, repeats):
+@click.option("--messages", default=300_000, help="Our backlog on PostgreSQL; a third on MySQL.")
+@click.option(
+    "--repeats", default=3, help="Each figure on PostgreSQL is the median of this many runs."
+)
+@click.option("--chart", type=click.Path(), help="Draw the first table into this PNG file.")
+def main(parts, messages, repeats, chart):
     if "peers" in parts or not parts:
-        row = harness.table("PostgreSQL, asyncpg", "Messages/s", "Settings", "sa-outbox is")
-        rate = harness.median_of(repeats, ours, messages)
-        row("sa-outbox", rate, "default", "")
-        for name, (best, tuning) in peer_rates(repeats).items():
-            settings = ", ".join(f"{option}={value}" for option, value in tuning.items())
-            row(name, best, settings, f"{rate / best:.1f}x")
+        rates = harness.medians(repeats, {"sa-outbox": partial(ours, messages), **tuned_peers()})
+        row = harness.table("PostgreSQL, asyncpg", "Messages/s", "sa-outbox is")
+        for name, rate in rates.items():
+            row(name, rate, f"{rates['sa-outbox'] / rate:.1f}x")
+        if chart:
+            draw(rates, chart)
     if "mysql" in parts or not parts:
         servers = harness.reachable(["mysql", "mariadb"])
         row = harness.table("Messages/s", "sa-outbox", "Bare loop", "Share")
-        for server in servers:
-            for driver in ("asyncmy", "aiomysql"):
-                rate = harness.median_of(repeats, ours, messages // 2, server, driver)
-                bare = harness.median_of(repeats, bare_loop, messages // 2, server, driver)
-                row(f"{harness.label(server)}, {driver}", rate, bare, f"{rate / bare:.0%}")
+        for server, driver in product(servers, ("asyncmy", "aiomysql")):
+            rate, bare = (
+                asyncio.run(run(messages // 3, server, driver)) for run in (ours, bare_loop)
+            )
+            row(f"{harness.label(server)}, {driver}", rate, bare, f"{rate / bare:.0%}")
 
 
 if __name__ == "__main__":

@@ -158,8 +158,10 @@ async def relay_rate(relay, counter):
     return counter.goal / (time.perf_counter() - started)
 
 
-def median_of(repeats, run, *arguments, **options):
-    return statistics.median(asyncio.run(run(*arguments, **options)) for _ in range(repeats))
+def medians(repeats, runs):
+    """Of each named coroutine function. They take turns, as a machine's speed drifts."""
+    rounds = [{name: asyncio.run(run()) for name, run in runs.items()} for _ in range(repeats)]
+    return {name: statistics.median(each[name] for each in rounds) for name in runs}
 
 
 def table(*columns):

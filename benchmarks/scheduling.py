@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import statistics
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
@@ -13,6 +14,7 @@ from benchmarks.harness import PAYLOAD, TOPIC
 from benchmarks.peers import Pactix
 from sa_outbox import AsyncOutbox, Draft, Reject, Throttle
 
+TENANTS = (0, 10, 1000, 10_000)
 DAILY = Throttle("daily", limit=1, per=86_400, key="account", missing="unthrottled")
 HELD = {
     "behind a dead message": {"ordering_key": "stuck"},
@@ -45,70 +47,67 @@ async def last_small_tenant(server):
 
 
 async def past_held(options, held, count):
-    """The rate of other messages, once a relay has seen the held ones."""
+    """The rate of other messages beside a held backlog that a relay has seen, and beside none."""
     throttled, ordered = "headers" in options, "ordering_key" in options
     # This lane claims only for its free workers, so it needs more of them to be quick.
     policies = {"throttles": [DAILY], "concurrency": 500} if throttled else {}
-
     logging.getLogger("sa_outbox").setLevel(logging.CRITICAL)  # the dead message is intended
 
     async def refuse(_message):
         raise Reject
 
     drafts = (Draft(TOPIC, PAYLOAD, **options) for _ in range(held))
-    async with harness.outbox_with(drafts) as (first, engine):
+    async with (
+        harness.outbox_with(drafts) as (first, beside),
+        harness.outbox_with([]) as (_, alone),
+    ):
         first.handler(TOPIC, refuse, **policies)
         await first.drain()
-        outbox, rates = AsyncOutbox(engine), []
-        for _ in range(3):
+        rates = {beside: [], alone: []}
+        for engine in [beside, alone] * 3:
+            outbox = AsyncOutbox(engine)
             await harness.fill(outbox, engine, spread(count, ordered and "ordering_key", 1000))
-            rates.append(await harness.drain_rate(AsyncOutbox(engine), count, **policies))
-        return sorted(rates)[1]
+            rates[engine].append(await harness.drain_rate(outbox, count, **policies))
+        return map(statistics.median, rates.values())
 
 
-def ordered_table(servers, messages, repeats):
-    best = max(best for best, _ in drain.peer_rates(repeats).values())
-    others = [server for server in servers if server != "postgres"]
+def ordered_table(others, messages, repeats):
+    spreads = {"1": 1, "30": 30, "3,000": 3000, "all distinct": messages}
+    runs = {
+        name: partial(rate, "postgres", messages, "ordering_key", k) for name, k in spreads.items()
+    }
+    peers = drain.tuned_peers()
+    rates = harness.medians(repeats, runs | peers)
+    best = max(rates[name] for name in peers)
     columns = ("PostgreSQL", "Over the best peer, unordered", "pactix", *map(harness.label, others))
     row = harness.table("Ordering keys; messages/s", *columns)
-    for keys in (1, 30, 3000, messages):
-        ours = partial(harness.median_of, repeats, rate, option="ordering_key", keys=keys)
-        pactix = "needs Python 3.12"
+    for name, keys in spreads.items():
+        pactix, count = "needs Python 3.12", 300 if keys == 1 else 1500
         if find_spec("pactix"):
-            count = 300 if keys == 1 else 3000
             pactix = asyncio.run(drain.theirs(partial(Pactix, keys=keys), count, {}, count))
-        postgres = ours("postgres", messages)
-        name = "all distinct" if keys == messages else f"{keys:,}"
-        row(
-            name,
-            postgres,
-            f"{postgres / best:.1f}x",
-            pactix,
-            *(ours(s, messages // 4) for s in others),
-        )
+        elsewhere = (asyncio.run(rate(s, messages // 4, "ordering_key", keys)) for s in others)
+        row(name, rates[name], f"{rates[name] / best:.1f}x", pactix, *elsewhere)
 
 
-def fairness_table(servers, messages, repeats):
+def fairness_table(others, messages, repeats):
+    def rates_on(server, count, repeats):
+        runs = {n: partial(rate, server, count, n and "fairness_key", n) for n in TENANTS}
+        return harness.medians(repeats, runs)
+
+    columns = [rates_on("postgres", 2 * messages, repeats)]
+    columns += [rates_on(server, messages // 2, 1) for server in others]
+    servers = ["postgres", *others]
     row = harness.table("Tenants; messages/s", *map(harness.label, servers))
-    counts = {server: 2 * messages if server == "postgres" else messages // 2 for server in servers}
-    plain = {s: harness.median_of(repeats, rate, s, count) for s, count in counts.items()}
-    row("none", *plain.values())
-    for tenants in (10, 1000, 10_000):
-        rates = {
-            s: harness.median_of(repeats, rate, s, n, "fairness_key", tenants)
-            for s, n in counts.items()
-        }
-        row(f"{tenants:,}", *(f"{r:,.0f} ({r / plain[s]:.0%})" for s, r in rates.items()))
-    row(
-        "Last of 100 behind a flood",
-        *(f"no. {asyncio.run(last_small_tenant(s)):,}" for s in servers),
-    )
+    for n in TENANTS:
+        row(n or "none", *(f"{rates[n]:,.0f} ({rates[n] / rates[0]:.0%})" for rates in columns))
+    places = (asyncio.run(last_small_tenant(server)) for server in servers)
+    row("Last of 100 behind a flood", *(f"no. {place:,}" for place in places))
 
 
 def held_table(held, messages):
     row = harness.table(f"{held:,} messages", "Others, messages/s", "With none held", "Share")
     for name, options in HELD.items():
-        beside, alone = (asyncio.run(past_held(options, n, messages)) for n in (held, 0))
+        beside, alone = asyncio.run(past_held(options, held, messages))
         row(name, beside, alone, f"{beside / alone:.0%}")
 
 
@@ -117,13 +116,15 @@ def held_table(held, messages):
 @click.option("--server", "servers", multiple=True, type=click.Choice(list(harness.SERVERS)))
 @click.option("--messages", default=100_000)
 @click.option("--held", default=500_000)
-@click.option("--repeats", default=3, help="Each figure is the median of this many runs.")
+@click.option(
+    "--repeats", default=3, help="Each figure on PostgreSQL is the median of this many runs."
+)
 def main(parts, servers, messages, held, repeats):
-    servers = harness.reachable(servers or harness.SERVERS)
+    others = [s for s in harness.reachable(servers or harness.SERVERS) if s != "postgres"]
     if "ordering" in parts or not parts:
-        ordered_table(servers, messages, repeats)
+        ordered_table(others, messages, repeats)
     if "fairness" in parts or not parts:
-        fairness_table(servers, messages, repeats)
+        fairness_table(others, messages, repeats)
     if "held" in parts or not parts:
         held_table(held, messages // 2)
 
