@@ -12,6 +12,8 @@ class Reject(Exception):
 class RetryAfter(Exception):
     """Raised by a handler: this attempt failed, and the next is due after `delay`."""
 
+    delay: float = 1.0  # for a subclass with an `__init__` of its own
+
     def __init__(self, delay: float | timedelta, reason: str = "") -> None:
         self.delay = seconds(delay, "RetryAfter's delay", zero=True)
         super().__init__(reason or f"retry after {self.delay:g} s")
@@ -22,6 +24,8 @@ class Unavailable(Exception):
 
     `retry_after` passes on the destination's own request for a pause.
     """
+
+    retry_after: float | None = None
 
     def __init__(self, reason: str = "", *, retry_after: float | timedelta | None = None) -> None:
         self.retry_after = (

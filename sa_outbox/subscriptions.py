@@ -1,6 +1,6 @@
 """`subscribe()`: messages that the caller pulls and settles itself."""
 
-import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
@@ -84,11 +84,13 @@ class AsyncSubscription:
         self._setup = replace(setup, hire=Pullers)
         self._stack = AsyncExitStack()
         self._pullers: Pullers | None = None
+        self._closed = False
 
     async def __aenter__(self) -> Self:
         self._pullers = _pullers_of(
             await self._stack.enter_async_context(on_this_loop(self._setup))
         )
+        self._closed = False
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -96,19 +98,22 @@ class AsyncSubscription:
 
     async def close(self) -> None:
         """End the iteration, and release whatever is not settled."""
+        self._closed = True
         await self._stack.aclose()
 
     async def get(self, timeout: Duration | None = None) -> Delivery[Awaitable[None]] | None:
         """The next delivery, or None after `timeout` or once closed."""
         pullers = _opened(self._pullers)
-        job = await _pull(pullers, timeout)
+        job = await pullers.pull(_seconds(timeout))
         return Delivery(job, pullers, _awaited) if job else None
 
     async def __aiter__(self) -> AsyncIterator[Delivery[Awaitable[None]]]:
         async with AsyncExitStack() as stack:
-            if self._pullers is None:
-                await stack.enter_async_context(self)
-            while delivery := await self.get():
+            source = self
+            if self._pullers is None and not self._closed:  # open one for this loop alone
+                source = await stack.enter_async_context(AsyncSubscription(self._setup))
+                self._stack.push_async_callback(source.close)
+            while not self._closed and (delivery := await source.get()):
                 yield delivery
 
 
@@ -119,12 +124,12 @@ class Subscription:
         self._setup = replace(setup, hire=Pullers)
         self._stack = ExitStack()
         self._running: tuple[Pullers, LoopThread] | None = None
-        self._is_open = False
+        self._closed = False
 
     def __enter__(self) -> Self:
         relay, thread = self._stack.enter_context(in_background(self._setup))
         self._running = (_pullers_of(relay), thread)
-        self._is_open = True
+        self._closed = False
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -132,20 +137,24 @@ class Subscription:
 
     def close(self) -> None:
         """End the iteration, and release whatever is not settled."""
-        self._is_open = False
+        self._closed = True
         self._stack.close()
 
     def get(self, timeout: Duration | None = None) -> Delivery[None] | None:
         """The next delivery, or None after `timeout` or once closed."""
         pullers, thread = _opened(self._running)
-        job = (pullers.take() or thread.call(_pull(pullers, timeout))) if self._is_open else None
+        job = (
+            None if self._closed else pullers.take() or thread.call(pullers.pull(_seconds(timeout)))
+        )
         return Delivery(job, pullers, partial(_blocking, thread)) if job else None
 
     def __iter__(self) -> Iterator[Delivery[None]]:
         with ExitStack() as stack:
-            if self._running is None:
-                stack.enter_context(self)
-            while delivery := self.get():
+            source = self
+            if self._running is None and not self._closed:  # open one for this loop alone
+                source = stack.enter_context(Subscription(self._setup))
+                self._stack.callback(source.close)
+            while not self._closed and (delivery := source.get()):
                 yield delivery
 
 
@@ -168,11 +177,5 @@ def _blocking(thread: LoopThread, work: Coroutine[Any, Any, None] | None) -> Non
         thread.call(work)
 
 
-async def _pull(pullers: Pullers, timeout: Duration | None) -> Job | None:
-    try:
-        async with asyncio.timeout(
-            None if timeout is None else seconds(timeout, "timeout", zero=True)
-        ):
-            return await pullers.pull()
-    except TimeoutError:
-        return None
+def _seconds(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else seconds(timeout, "timeout", zero=True)

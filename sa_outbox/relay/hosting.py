@@ -1,11 +1,14 @@
 """Runs a relay for its caller: on the caller's event loop, or on a loop in a background thread."""
 
 import asyncio
+import atexit
 import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from sa_outbox.relay.relay import Relay, Setup
@@ -47,9 +50,9 @@ class LoopThread:
         self._thread.start()
 
     @property
-    def is_ours(self) -> bool:
-        """False in a forked child, which has no such thread."""
-        return self._pid == os.getpid()
+    def is_running(self) -> bool:
+        """False once closed, and in a forked child, which has no such thread."""
+        return self._pid == os.getpid() and self._thread.is_alive()
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         if self.loop.is_closed():
@@ -65,29 +68,39 @@ class LoopThread:
         self._thread.join()
 
     def _serve(self) -> None:
-        with asyncio.Runner(
-            loop_factory=lambda: self.loop
-        ):  # cancels leftovers, and waits for them
+        # On its way out, the runner cancels what is left and waits for it.
+        with asyncio.Runner(loop_factory=lambda: self.loop):
             self.loop.run_forever()
 
 
 @contextmanager
 def in_background(setup: Setup) -> Iterator[tuple[Relay, LoopThread]]:
     thread, context = LoopThread(), on_this_loop(setup)
+
+    async def leave(hurried: bool) -> None:
+        if hurried:
+            relay.hurry()
+        await context.__aexit__(None, None, None)
+
+    def stop(hurried: bool) -> None:
+        if thread.is_running:
+            try:
+                thread.call(leave(hurried))
+            finally:
+                thread.close()
+
     try:
         relay = thread.call(context.__aenter__())
-        try:
-            yield relay, thread
-        finally:
-            if thread.is_ours:
-                thread.call(_leave(context))
+    except BaseException:
+        thread.close()
+        raise
+    # For a block that is never left: once the interpreter finalizes, the thread cannot run.
+    at_exit = atexit.register(partial(stop, hurried=True))
+    try:
+        yield relay, thread
     finally:
-        if thread.is_ours:
-            thread.close()
-
-
-async def _leave(context: AbstractAsyncContextManager[Relay]) -> None:
-    await context.__aexit__(None, None, None)
+        atexit.unregister(at_exit)
+        stop(hurried=isinstance(sys.exception(), KeyboardInterrupt))
 
 
 def run_to_end(work: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -67,13 +67,16 @@ class Lane:
 
     @property
     def wants_suspects(self) -> bool:
-        paused = self.courier.breaker.is_open or self._closed_until > monotonic()
-        return self._has_suspects and not paused
+        return self._has_suspects and self.has_free_worker and self._closed_until <= monotonic()
+
+    @property
+    def may_find_work(self) -> bool:
+        return self._claiming or self._next_claim() <= monotonic()
 
     @property
     def is_idle(self) -> bool:
         """Whether it holds nothing and has nothing to claim now."""
-        return not (self._claiming or self.holdings.unsettled or self._next_claim() <= monotonic())
+        return not (self.holdings.unsettled or self.may_find_work)
 
     def halt(self) -> None:
         """Claim and start nothing more."""
@@ -95,6 +98,8 @@ class Lane:
                     failures += 1
                     await self._shared.back_off("claiming", error, failures)
                 continue
+            if self._shared.suspect_lane is self and not self._suspects:
+                self._shared.release_suspect()  # it was handed a turn that it cannot use now
             self._shared.settled_down.set()
             await self._changed.wait(wait if wait > 0 else math.inf)
 

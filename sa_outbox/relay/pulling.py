@@ -11,6 +11,8 @@ from sa_outbox.relay.jobs import Job
 from sa_outbox.relay.lane import Lane
 from sa_outbox.relay.workers import Workers
 
+_CLAIM_ALLOWANCE = 1.0
+
 
 class Pullers(Workers):
     """A delivery that is not settled within its lease counts as a failed attempt."""
@@ -37,20 +39,32 @@ class Pullers(Workers):
                 return None
         return job
 
-    async def pull(self) -> Job | None:
-        """Wait for a delivery; None once the subscription is closed."""
+    async def pull(self, timeout: float) -> Job | None:
+        """Wait for a delivery; None after the timeout, or once the subscription is closed."""
+        deadline = monotonic() + timeout
         self._asking += 1
         try:
             while not self._courier.halted:
                 if job := self.take():
                     return job
-                self._waiting.append(bell := self._loop.create_future())
+                left = deadline - monotonic()
+                # A timeout shorter than a claim would otherwise never see a message.
+                if left <= 0 and (left < -_CLAIM_ALLOWANCE or not self.lane.may_find_work):
+                    break
                 self.lane.nudge()
-                await bell
+                await self._wait(max(left, 0.002))
             return None
         finally:
             self._asking -= 1
             self.wake()
+
+    async def _wait(self, seconds: float) -> None:
+        self._waiting.append(bell := self._loop.create_future())
+        try:
+            await asyncio.wait([bell], timeout=seconds if seconds < math.inf else None)
+        finally:
+            if not bell.done():
+                self._waiting.remove(bell)
 
     def ack_at_once(self, job: Job) -> bool:
         """Acknowledge without waiting, unless the lease is in doubt. From any thread."""
@@ -76,10 +90,9 @@ class Pullers(Workers):
 
     def wake(self) -> None:
         while self._waiting and (self._courier.holdings.ready or self._courier.halted):
-            if not (bell := self._waiting.popleft()).done():
-                bell.set_result(None)
-                if not self._courier.halted:
-                    return
+            self._waiting.popleft().set_result(None)
+            if not self._courier.halted:
+                return
 
     def watch(self, now: float) -> float:
         out = list(self._out.values())

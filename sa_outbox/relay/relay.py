@@ -75,6 +75,7 @@ class Relay:
         self._committed: deque[Collection[Flow]] = deque()
         self._heard = Signal()
         self._claiming: list[asyncio.Task[None]] = []
+        self._settling: dict[Lane, asyncio.Task[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._give_up_at: float | None = None
 
@@ -90,8 +91,8 @@ class Relay:
         if shared.observer and setup.count_backlog:
             count = partial(shared.observer.count_backlog, setup.count_backlog)
             chores.append(Chore("counting the backlog", count))
+        self._settling = {lane: _spawn(lane.settler.settle_forever()) for lane in self.lanes}
         self._tasks = [
-            *(_spawn(lane.settler.settle_forever()) for lane in self.lanes),
             *(_spawn(lane.watch_forever()) for lane in self.lanes),
             *(_spawn(chore.forever(shared)) for chore in chores),
             _spawn(self._pass_on_commits()),
@@ -159,6 +160,9 @@ class Relay:
             lane.halt()
         try:
             await self._wind_down()
+        except asyncio.CancelledError:  # only a loop that is shutting down reaches this task
+            self.hurry()
+            await self._wind_down()
         finally:
             self._setup.wakeups.discard(self)
             for task in self._vital():
@@ -183,17 +187,23 @@ class Relay:
             return claiming or any(lane.holdings.unsettled for lane in self.lanes)
 
         while running() and monotonic() < (self._give_up_at or monotonic() + 1):
-            await self.shared.settled_down.wait(0.05)
+            await self._let_settle(0.05)
         for lane in self.lanes:
             lane.workers.interrupt()
         deadline = monotonic() + GRACE
         while unsettled() and monotonic() < deadline:
-            await self.shared.settled_down.wait(0.005)
+            await self._let_settle(0.005)
         if held := sum(lane.holdings.unsettled for lane in self.lanes):
             log.warning("stopping with %d message(s) held: they return when their leases end", held)
 
+    async def _let_settle(self, seconds: float) -> None:
+        for lane, task in self._settling.items():
+            if task.cancelled():  # with all other tasks, by a loop that is shutting down
+                self._settling[lane] = _spawn(lane.settler.settle_forever())
+        await self.shared.settled_down.wait(seconds)
+
     def _vital(self) -> list[asyncio.Task[None]]:
-        return [*self._claiming, *self._tasks]
+        return [*self._claiming, *self._settling.values(), *self._tasks]
 
     async def _pass_on_commits(self) -> None:
         while True:

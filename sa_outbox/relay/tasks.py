@@ -34,7 +34,7 @@ class Tasks(Callers):
         elif len(self._workers) < self.count:
             self._waking = True
             self._workers.append(worker := Worker())
-            worker.task = self._loop.create_task(self._work(worker), name="sa-outbox-worker")
+            self._employ(worker)
 
     def stop(self) -> None:
         while self._idle:
@@ -48,6 +48,10 @@ class Tasks(Callers):
     def _time_out(self, worker: Worker) -> None:
         assert worker.task is not None
         worker.task.cancel()
+
+    def _employ(self, worker: Worker) -> None:
+        worker.started, worker.timed_out = math.inf, False
+        worker.task = self._loop.create_task(self._work(worker), name="sa-outbox-worker")
 
     async def _work(self, worker: Worker) -> None:
         courier, call, fresh_context = self._courier, self._call, self._context.copy
@@ -73,13 +77,12 @@ class Tasks(Callers):
                 raise
             except BaseException as error:
                 self._failed(worker, taken, error, now)
-            else:
-                self._returned(taken, result, now, monotonic())
+                return
+            self._returned(taken, result, now, monotonic())
             worker.started = math.inf
-            if worker.timed_out:
-                assert worker.task is not None
-                worker.timed_out = False
-                worker.task.uncancel()
+            if worker.timed_out:  # it swallowed the cancellation, which this task still counts
+                self._employ(worker)
+                return
 
     def _wake_next(self) -> None:
         if self._ready:
@@ -94,10 +97,12 @@ class Tasks(Callers):
             kind = Unavailable if self._consumer.timeout_is_outage else TimeoutError
             error = kind(f"no result in {self._consumer.timeout:g} s")
         elif isinstance(error, asyncio.CancelledError) and worker.task.cancelling():
-            worker.task.uncancel()
+            self._workers.remove(worker)
             self._courier.release(self._jobs(taken))
             return
         self._raised(taken, error, started)
+        # A session scoped to this task may hold the failed call's writes: no other call gets it.
+        self._employ(worker)
 
 
 def _ring(bell: asyncio.Future[None]) -> None:

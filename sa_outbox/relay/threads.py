@@ -28,10 +28,7 @@ class Threads(Callers):
             with self._hiring:
                 if len(self._workers) < self.count:
                     self._workers.append(worker := Worker())
-                    name = f"sa-outbox-worker-{len(self._workers)}"
-                    threading.Thread(
-                        target=self._work, args=(worker,), name=name, daemon=True
-                    ).start()
+                    self._employ(worker)
 
     def stop(self) -> None:
         for worker in self._workers:
@@ -43,6 +40,12 @@ class Threads(Callers):
             self._consumer.name,
             self._consumer.timeout,
         )
+
+    def _employ(self, worker: Worker) -> None:
+        worker.started = math.inf
+        threading.Thread(
+            target=self._work, args=(worker,), name="sa-outbox-worker", daemon=True
+        ).start()
 
     def _work(self, worker: Worker) -> None:
         courier, call, count = self._courier, self._call, self.count
@@ -64,8 +67,10 @@ class Threads(Callers):
                     result = asyncio.run_coroutine_threadsafe(_wait(result), self._loop).result()
             except BaseException as error:
                 self._raised(taken, error, now)
-            else:
-                self._returned(taken, result, now, monotonic())
+                # A session scoped to this thread may hold the failed call's writes.
+                self._employ(worker)
+                return
+            self._returned(taken, result, now, monotonic())
             worker.started = math.inf
 
 

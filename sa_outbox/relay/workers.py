@@ -5,10 +5,13 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from sa_outbox.relay.courier import Courier, results_of
 from sa_outbox.relay.jobs import Job
+
+_NOT_RUN = (GeneratorType, AsyncGeneratorType, CoroutineType)
 
 
 class Workers(ABC):
@@ -91,7 +94,10 @@ class Callers(Workers):
         return [taken] if self._batch_size is None else taken
 
     def _returned(self, taken: Any, result: Any, started: float, now: float) -> None:
-        if self._batch_size is None:
+        if result is not None and isinstance(result, _NOT_RUN):
+            what = f"the handler returned a {type(result).__name__}, whose body has not run"
+            self._raised(taken, TypeError(f"{what}: remove its yield, or await it"), started)
+        elif self._batch_size is None:
             self._courier.succeed(taken, started, now)
         else:
             self._courier.finish(taken, results_of(taken, result), started)
