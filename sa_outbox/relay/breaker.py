@@ -1,5 +1,6 @@
 """Tells an outage from one bad message, and paces the probes of a destination that is down."""
 
+import math
 import random
 import threading
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ class Breaker:
             # It has failed again, although the destination has since taken others.
             guilty = doubt is not None and working and doubt.failed_at <= self._last_success_start
             times = doubt.times if doubt and not guilty else 0
-            self._doubts[seq] = _Doubt(monotonic(), times + 1)
+            self._doubts[seq] = _Doubt(math.inf if self.is_open else monotonic(), times + 1)
             if len(self._doubts) > _MOST_DOUBTS:
                 del self._doubts[next(iter(self._doubts))]
             if not guilty and len(self._failing) < _TRIP_AFTER:
@@ -79,4 +80,9 @@ class Breaker:
             self._trips += 1
             self.resume_at = now + _pause(self._trips)
         self.resume_at = max(self.resume_at, now + asked)
+        # What failed in an outage is no evidence against a message, should another outage follow.
+        for seq, doubt in reversed(self._doubts.items()):
+            if doubt.failed_at == math.inf or doubt.failed_at <= self._last_success_start:
+                break
+            self._doubts[seq] = doubt._replace(failed_at=math.inf)
         self.is_open = self.wary = True
