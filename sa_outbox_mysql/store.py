@@ -38,6 +38,7 @@ _OLD_TRANSACTIONS = text(
 class MySQLStore(RelationalOutboxStore):
     clock_sql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
     default_port = 3306
+    locks_beyond_fetch = True
     # MariaDB turns an IN list of 1,000 values into a join, which locks rows in another order.
     chunk_size = 999
     table_options: ClassVar[Mapping[str, Any]] = {

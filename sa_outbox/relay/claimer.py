@@ -12,12 +12,14 @@ from sa_outbox.relay.consumer import Consumer
 from sa_outbox.relay.gate import Gate, Room
 from sa_outbox.relay.jobs import SUSPECT_AFTER, Job, Lease
 from sa_outbox.relay.schedule import Portion, Schedule, interleave
-from sa_outbox.store import moves, permits
+from sa_outbox.store import moves, ordering, permits
 from sa_outbox.store.base import RelationalOutboxStore
 from sa_outbox.store.presence import TopicSettings
 from sa_outbox.store.rows import COLUMNS, Flow, Offers, offer
 from sa_outbox.store.statements import INLINE_BYTES, Rows, Terms
-from sa_outbox.store.tables import PARKED
+from sa_outbox.store.tables import PARKED, STRIPES
+
+_STREAM_MEMORY = 5.0
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Claimer:
         self._store, self._consumer = store, consumer
         self.schedule = Schedule(store)
         self._all_were_plain = True
+        self._recent_streams: dict[int, float] = {}
 
     def expects_plain(self, room: Room, settings: TopicSettings) -> bool:
         """Whether `claim_plain` will probably do."""
@@ -70,7 +73,14 @@ class Claimer:
         at_cap: list[Flow] = []
         if consumer.max_per_fairness_key:
             portions = self._within_cap(connection, portions, consumer.max_per_fairness_key, at_cap)
+        # A settlement that holds a stream's lock could need a row that the fetch only brushed.
+        streams = [key for key, until in self._recent_streams.items() if until > monotonic()]
+        ordering.lock_claims(store, connection, streams)
+        ordering.lock_streams(store, connection, streams)
         jobs, _ = self._read(portions, store.fetch(connection, [p.fetch for p in portions]))
+        if store.locks_beyond_fetch:
+            met = {job.order_hash % STRIPES for job in jobs if job.order_hash}
+            self._recent_streams.update(dict.fromkeys(met, monotonic() + _STREAM_MEMORY))
 
         gate = Gate(store, connection, consumer.throttles, room)
         gate.sort(jobs)

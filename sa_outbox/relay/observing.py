@@ -69,7 +69,7 @@ class Observer:
         # A series that has emptied must say so, or a dashboard shows its last value for ever.
         self._backlog = dict.fromkeys(self._backlog, 0) | counts
         self._meters.set_backlog(self._database.store, self._backlog)
-        return max(BACKLOG_EVERY, 100 * (monotonic() - started))
+        return max(BACKLOG_EVERY, min(100 * (monotonic() - started), 120))
 
     def close(self) -> None:
         self._meters.set_backlog(self._database.store, {})

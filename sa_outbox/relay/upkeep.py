@@ -5,6 +5,7 @@ Each reads first and writes only when there is something to do.
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
@@ -22,6 +23,7 @@ from sa_outbox.store.tables import READY, SUSPECT
 _QUICKEST_POLL = 0.005
 _BUSY_POLL = 0.025
 _SLOW_SURVEY = 0.02
+_MOST_COST = 0.5
 _PRUNE_EVERY = 5.0
 
 
@@ -53,12 +55,24 @@ class Chore:
                 self.was_signalled = await self.signal.wait(wait)
 
 
+class _Cost:
+    """What a step usually takes. One stall, as in an outage, must not stretch later waits."""
+
+    def __init__(self) -> None:
+        self._latest = deque([0.0], maxlen=4)
+
+    def after(self, seconds: float) -> float:
+        self._latest.append(seconds)
+        return min(*self._latest, _MOST_COST)
+
+
 class Upkeep:
     def __init__(self, shared: Shared, poll_interval: float) -> None:
         self._shared, self._poll_interval = shared, poll_interval
         self._run, self._store = shared.database.run, shared.database.store
         self._poll = _QUICKEST_POLL
         self._survey_from = self._held_survey_at = 0.0
+        self._survey_cost, self._reap_cost = _Cost(), _Cost()
         self._has_new = False
         self._marked_seq, self._marked_at = 0, 0.0
         self.old_seq = 0
@@ -89,7 +103,7 @@ class Upkeep:
             partial(self._look, with_held), writes=False
         )
         now = monotonic()
-        cost = now - started
+        cost = self._survey_cost.after(now - started)
         self._survey_from = now + 2 * cost + 8 * max(0, cost - _SLOW_SURVEY)
         if with_held:
             self._held_survey_at = now + max(min(1, self._poll_interval), 10 * cost)
@@ -159,7 +173,9 @@ class Upkeep:
             started = monotonic()
             left = await self._run(partial(settlement.earliest_expiry, self._store), writes=False)
             if left is None or left > 0:
-                usual = max(min(1, self._poll_interval), 20 * (monotonic() - started))
+                usual = max(
+                    min(1, self._poll_interval), 20 * self._reap_cost.after(monotonic() - started)
+                )
                 return usual if left is None else min(usual, left / 1e6 + 0.001)
             self._shared.distribute(
                 await self._run(partial(settlement.reap, self._store), writes=True)

@@ -61,6 +61,8 @@ class StoreDialect(ABC):
     """The most fetches in one claim; each is a statement unless `fetch_locked` joins them."""
     single_writer: ClassVar[bool] = False
     """Whether any write shuts out all other writers."""
+    locks_beyond_fetch: ClassVar[bool] = False
+    """Whether a locking scan may keep locks on rows that it does not return."""
     table_options: ClassVar[Mapping[str, Any]] = {}
     serial_options: ClassVar[Mapping[str, Any]] = {}
     """Table options that keep `serial_type` from reusing a value."""

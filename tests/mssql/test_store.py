@@ -41,7 +41,7 @@ def test_a_lock_row_is_waited_for():
 
 
 def test_the_check_for_an_earlier_message_passes_over_none():
-    sql = sent(lambda connection: ordering.next_in_line(store, connection, {1: [1]}))
+    sql = sent(lambda connection: ordering.next_in_line(store, connection, {1: [1]}, []))
     assert "WITH (INDEX([outbox_order]))" in sql
     assert "ORDER BY other.order_hash, other.seq" in sql
     assert "READPAST" not in sql

@@ -8,6 +8,7 @@ from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from sa_outbox import AsyncOutbox, Outbox
+from sa_outbox.relay.upkeep import Upkeep
 from sa_outbox.testing.conformance.rig import Rig, drafts
 from tests.relay.harness import NEVER, QUICK, on_postgres, on_servers, on_sqlite, receiver
 from tests.support.proxy import Proxy
@@ -136,3 +137,22 @@ def test_an_idle_relay_polls_seldom_and_never_writes_to_sqlite(rig, statements, 
         time.sleep(1)
         assert 0 < len(statements) < 30 * (time.monotonic() - started)
         assert {statement.split()[0] for statement in statements} == {"SELECT"}
+
+
+@on_sqlite
+def test_one_stalled_survey_does_not_put_off_the_next(rig, monkeypatch):
+    look, stalled = Upkeep._look, []
+
+    def stalling(*arguments):
+        found = look(*arguments)
+        if not stalled:
+            time.sleep(4)  # ten times this would outlast the wait below
+            stalled.append(True)
+        return found
+
+    monkeypatch.setattr(Upkeep, "_look", stalling)
+    received = receiver(rig.outbox)
+    with rig.outbox.relay(poll_interval=0.05):
+        wait_until(lambda: stalled)
+        Rig(rig.engine).send([1])  # through another outbox, which does not wake this one
+        wait_until(lambda: received.payloads)
