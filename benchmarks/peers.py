@@ -146,7 +146,7 @@ class Pactix:
                 await runner.run_once(self.engine)
 
         publishers = PublisherRegistry()
-        publishers.register_all(outbox_publisher(publish))
+        await publishers.register_all(outbox_publisher(publish))
         runner = OutboxRunner(self.store, publishers)
         running = asyncio.create_task(run())
         yield
