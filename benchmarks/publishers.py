@@ -249,7 +249,7 @@ async def rate(contender, kind, count):
 @click.option("--repeats", default=3, help="Each figure is the median of this many runs.")
 def main(brokers, messages, repeats):
     def median(contender, kind, count=messages):
-        return harness.median_of(repeats, rate, contender, kind, count)
+        return harness.medians(repeats, {kind: partial(rate, contender, kind, count)})[kind]
 
     no_op = median(ours, None)
     row = harness.table(

@@ -17,8 +17,9 @@ from sa_outbox.relay.failures import log, own_error
 from sa_outbox.relay.signal import Signal
 from sa_outbox.store.base import RelationalOutboxStore
 
-_GAP = 0.01
-"""Seconds between notifications; the commits in between share one."""
+_GAP, _LONGEST_GAP = 0.01, 0.04
+"""Seconds between notifications; the commits in between share one. The gap grows while they keep
+coming, since relays that find work poll quickly anyway."""
 _LINGER = 30.0
 
 
@@ -66,7 +67,7 @@ class Notifier:
         assert self._store.notifications is not None
         connect = partial(Channel, self._engine, self._store)
         channel, signal, failing = connect(), Signal(), False
-        self._signal = signal
+        self._signal, gap = signal, _GAP
         while (
             self._pending
             or (not self._closing and await signal.wait(_LINGER))
@@ -88,7 +89,8 @@ class Notifier:
                 await channel.close(patience=0.1)
                 channel, failing = connect(), True
             if not self._closing:
-                await asyncio.sleep(1 if failing else _GAP)
+                await asyncio.sleep(1 if failing else gap)
+                gap = min(2 * gap, _LONGEST_GAP) if self._pending else _GAP
         await channel.close()
 
     def _retire(self) -> bool:
